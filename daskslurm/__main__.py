@@ -1,0 +1,3 @@
+from daskslurm.cli.main import main
+
+main()

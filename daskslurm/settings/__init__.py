@@ -1,0 +1,1 @@
+"""Options: declared once in `options`, parsed by `kinds`, gathered by `sources`."""

@@ -1,0 +1,117 @@
+"""Every option, once. Flags, config keys, `Cluster` keywords and docs/settings.md come from here."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from daskslurm.settings import kinds
+from daskslurm.settings.kinds import Kind
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: Kind
+    help: str
+    shown_default: str = ""
+    verb: str = "up"  # `submit` takes those of `up` too
+    short: str = ""
+    directive: bool = False  # passed to sbatch under the same name
+
+
+def _option(default: Any, kind: Kind, help: str, shown: str = "", **rest: Any) -> Any:
+    metadata = {"option": Option(kind, help, shown or (default if isinstance(default, str) else ""), **rest)}
+    if default == {}:
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def _directive(kind: Kind, help: str, short: str = "") -> Any:
+    return _option(None, kind, help, verb="submit", short=short, directive=True)
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str = _option("auto", kinds.choice("auto", "tcp", "ucx", "nvlink", "ib"), "How workers talk.")
+    device: str = _option(
+        "auto", kinds.choice("auto", "cpu", "gpu"), "Kind of worker; auto is one per GPU, if there are any."
+    )
+    workers_per_node: int | None = _option(None, kinds.whole(1), "Workers on each node.", "from its share")
+    threads_per_worker: int | None = _option(None, kinds.whole(1), "Threads of a worker.", "from its share")
+    memory_limit: int | None = _option(None, kinds.SIZE, "Memory of a worker.", "from its share")
+    rmm_pool_size: float | None = _option(
+        None, kinds.SHARE, "RMM pool of a GPU worker; 0 is no pool anywhere.", "0.7 in UCX modes, else 0"
+    )
+    device_memory_limit: float = _option(
+        0.8, kinds.SHARE, "GPU memory in use at which a worker spills; 0 is never.", "0.8"
+    )
+    ucx_prefix: str | None = _option(
+        None, kinds.PATH, "Where UCX is installed.", "one with verbs on PATH, else the wheel's"
+    )
+    interface: str | None = _option(
+        None, kinds.TEXT, "Network for workers: a name, a glob or a CIDR.", "the fastest that all nodes reach"
+    )
+    scheduler_file: str | None = _option(
+        None, kinds.PATH, "Where to publish the address.", "$DASKSLURM_HOME/CLUSTER/JOB/scheduler.json"
+    )
+    local_directory: str | None = _option(
+        None, kinds.PATH, "Where to make the private spill directory.", "node-local disk"
+    )
+    start_timeout: float = _option(300, kinds.TIMEOUT, "Fail if not ready by then.", "5m")
+    idle_timeout: float | None = _option(
+        None, kinds.TIMEOUT_OR_NONE, "Stop after this long without a task.", "none"
+    )
+    node_timeout: float = _option(30, kinds.TIMEOUT, "A node that is silent this long is lost.", "30s")
+    min_nodes: int | None = _option(None, kinds.whole(1), "Go on while this many nodes work.", "all")
+    grace: float = _option(
+        120, kinds.DURATION, "Warn the command this long before the time limit; at most half the job.", "2m"
+    )
+    max_requeues: int = _option(0, kinds.whole(0), "Requeue this often when the command exits 99.", "0")
+    preload: tuple[str, ...] = _option((), kinds.MODULES, "Import once per node, beside numpy and pandas.")
+    start_method: str = _option("forkserver", kinds.choice("forkserver", "spawn"), "How workers are started.")
+    security: str = _option("auth", kinds.choice("auth", "tls", "none"), "How other accounts are kept out.")
+    fabric_check: str = _option(
+        "warn",
+        kinds.choice("off", "warn", "fail", true="warn", false="off"),
+        "What to do when network error counters rise.",
+    )
+    set: dict[str, Any] = _option({}, kinds.CONFIG, "Dask config for the scheduler, workers and command.")
+    scheduler_set: dict[str, Any] = _option({}, kinds.CONFIG, "Dask config for the scheduler.")
+    worker_set: dict[str, Any] = _option({}, kinds.CONFIG, "Dask config for workers.")
+    env: dict[str, str] = _option({}, kinds.VARIABLES, "Variable for the scheduler, workers and command.")
+    scheduler_env: dict[str, str] = _option({}, kinds.VARIABLES, "Variable for the scheduler.")
+    worker_env: dict[str, str] = _option({}, kinds.VARIABLES, "Variable for workers.")
+    scheduler_option: dict[str, Any] = _option({}, kinds.KEYWORDS, "Keyword of Dask's Scheduler.")
+    worker_option: dict[str, Any] = _option({}, kinds.KEYWORDS, "Keyword of Nanny, Worker or CUDAWorker.")
+    srun_arg: tuple[str, ...] = _option((), kinds.ARGUMENTS, "Argument for the srun that starts the nodes.")
+    config: str | None = _option(None, kinds.PATH, "A Dask config file, with our keys under `daskslurm:`.")
+    preset: str | None = _option(None, kinds.TEXT, "A group of settings under `daskslurm.presets`.")
+    local: bool = _option(False, kinds.BOOLEAN, "Use this machine only, without Slurm.")
+    dry_run: bool = _option(False, kinds.BOOLEAN, "Print the plan and each role's settings; start nothing.")
+
+    nodes: str | None = _directive(kinds.TEXT, "Number of nodes.", "-N")
+    time: str | None = _directive(kinds.SLURM_TIME, "Time limit, in Slurm's form.", "-t")
+    partition: str | None = _directive(kinds.TEXT, "Partition.", "-p")
+    account: str | None = _directive(kinds.TEXT, "Account to charge.", "-A")
+    qos: str | None = _directive(kinds.TEXT, "Quality of service.", "-q")
+    constraint: str | None = _directive(kinds.TEXT, "Features that nodes must have.", "-C")
+    job_name: str | None = _directive(kinds.TEXT, "Name of the job.", "-J")
+    output: str | None = _directive(kinds.TEXT, "File for the job log.", "-o")
+    cpus_per_task: str | None = _directive(kinds.TEXT, "CPUs on each node.", "-c")
+    mem: str | None = _directive(kinds.TEXT, "Memory on each node; 0 is all of it.")
+    gpus_per_node: str | None = _directive(kinds.TEXT, "GPUs on each node.")
+    exclusive: bool | None = _directive(kinds.BOOLEAN, "Take whole nodes.")
+    sbatch_arg: tuple[str, ...] = _option((), kinds.ARGUMENTS, "Any other sbatch option.", verb="submit")
+    setup: tuple[str, ...] = _option(
+        (), kinds.SHELL_LINES, "Shell line to run first in the job, such as `module load ucx`.", verb="submit"
+    )
+
+
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in dataclasses.fields(Settings)}
+
+
+def key(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def flag(name: str) -> str:
+    return "--" + key(name)

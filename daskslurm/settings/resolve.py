@@ -1,0 +1,121 @@
+"""From flags, variables and files to one checked `Settings`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from daskslurm import text
+from daskslurm.errors import UsageError
+from daskslurm.settings import dask_names, kinds, sources
+from daskslurm.settings.options import OPTIONS, Settings, key
+from daskslurm.settings.sources import Source
+
+_PRE_SPAWN = "distributed.nanny.pre-spawn-environ."
+_TLS_FILES = ("ca-file", "scheduler.cert", "worker.cert", "client.cert")
+
+
+def resolve(
+    given: Mapping[str, Any], environ: Mapping[str, str] = os.environ, origin: str = "the command line"
+) -> Settings:
+    """`given` beats variables, then the preset, `--config`, Dask's files and the defaults."""
+    files = list(sources.dask_files(environ))
+    above = [*sources.variables(environ), Source(origin, given, {})]
+    explicit: list[Source] = []
+    if path := _merge(files + above).get("config"):
+        explicit = [_explicit_file(Path(os.path.expandvars(path)), above)]
+    below = files + explicit
+    if name := _merge(below + above).get("preset"):
+        below += _preset(name, below)
+    settings = Settings(**_merge(below + above))
+    dask_config = {key: value for source in files + above for key, value in source.dasks.items()}
+    return _reconcile(settings, dask_config | settings.set)
+
+
+def _explicit_file(path: Path, stronger: list[Source]) -> Source:
+    """Dask will not read this file by itself, so its own keys travel as `set`."""
+    file = sources.read_file(path)
+    for misplaced in file.dasks:
+        if misplaced.replace("-", "_") in OPTIONS:
+            raise UsageError(f"{misplaced!r} in {file.name} is at the top level", "put it under `daskslurm:`")
+    beaten = {key for source in stronger for key in source.dasks}
+    kept = {key: value for key, value in file.dasks.items() if sources.canonical(key) not in beaten}
+    combined = _parse(Source(file.name, {"set": kept}, {}))["set"] | _parse(file).get("set", {})
+    ours = {name: value for name, value in file.ours.items() if _name(name) != "set"}
+    return Source(file.name, ours | {"set": combined}, {})
+
+
+def _preset(name: str, files: list[Source]) -> list[Source]:
+    known: dict[str, list[Source]] = {}
+    for file in files:
+        presets = file.ours.get("presets") or {}
+        if not isinstance(presets, dict) or not all(isinstance(one, dict) for one in presets.values()):
+            raise UsageError(f"`presets` in {file.name} is malformed", "give each name `key: value` lines")
+        for label, values in presets.items():
+            known.setdefault(key(_name(label)), []).append(Source(f"preset {label} in {file.name}", values, {}))
+    if key(_name(name)) not in known:
+        fix = f"the nearest is {text.nearest(name, known)!r}" if known else "define it under daskslurm.presets"
+        raise UsageError(f"unknown preset {name!r}", fix)
+    return known[key(_name(name))]
+
+
+def _name(spelling: object) -> str:
+    return str(spelling).strip().lower().replace("-", "_")
+
+
+def _parse(source: Source) -> dict[str, Any]:
+    values = {}
+    for spelling, value in source.ours.items():
+        name = _name(spelling)
+        if name == "presets":
+            continue
+        if name not in OPTIONS:
+            nearest = text.nearest(key(name), map(key, OPTIONS))
+            raise UsageError(f"unknown setting {spelling!r} from {source.name}", f"the nearest is {nearest!r}")
+        if value is None:
+            continue
+        try:
+            values[name] = OPTIONS[name].kind.parse(value)
+            dask_names.check(name, values[name])
+        except ValueError as error:
+            raise UsageError(f"bad value {value!r} for {key(name)} from {source.name}", str(error)) from None
+    return values
+
+
+def _merge(weakest_first: list[Source]) -> dict[str, Any]:
+    """Lists and mappings add up, so that one more flag does not drop what a site has set."""
+    merged: dict[str, Any] = {}
+    for source in weakest_first:
+        for name, value in _parse(source).items():
+            if name in merged and OPTIONS[name].kind.repeats:
+                value = merged[name] | value if isinstance(value, dict) else merged[name] + value
+            merged[name] = value
+    return merged
+
+
+def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
+    """Check the settings against each other, and take over what Dask's own config says of our business."""
+    config = {sources.canonical(name): value for name, value in dask_config.items()}
+    if settings.mode == "nvlink" and settings.device == "cpu":
+        raise UsageError("mode nvlink needs GPU workers, but device is cpu", "use --mode ucx or --device auto")
+    if settings.security == "tls":
+        if settings.mode not in ("auto", "tcp"):
+            cause = f"security tls cannot be used in mode {settings.mode}: UCX would ignore it"
+            raise UsageError(cause, "use --mode tcp, or --security auth")
+        for name in (f"distributed.comm.tls.{file}" for file in _TLS_FILES):
+            if not os.access(str(config.get(name) or ""), os.R_OK):
+                cause = f"security tls needs {name} in Dask's config to name a readable file"
+                raise UsageError(cause, "make a certificate as docs/security.md shows, or use --security auth")
+    # A nanny would set these after the worker's libraries have loaded, which is too late.
+    early = {
+        name[len(_PRE_SPAWN) :].upper(): str(value)
+        for name, value in {**dask_config, **settings.worker_set}.items()
+        if sources.canonical(name).startswith(_PRE_SPAWN) and value is not None
+    }
+    spill = config.get("temporary-directory")
+    return dataclasses.replace(
+        settings,
+        worker_env={name: early[name] for name in early if name not in settings.env} | settings.worker_env,
+        local_directory=settings.local_directory or (kinds.PATH.parse(str(spill)) if spill else None),
+    )

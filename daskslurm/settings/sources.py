@@ -1,0 +1,101 @@
+"""Dask's config files and variables, read as Dask reads them but without the cost of importing it."""
+
+import ast
+import os
+import site
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from daskslurm import text
+from daskslurm.errors import UsageError
+from daskslurm.settings import kinds
+
+_PREFIX = "DASK_DASKSLURM__"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    ours: Mapping[Any, Any]
+    dasks: Mapping[str, Any]
+
+
+def read_file(path: Path) -> Source:
+    name = text.path(path)
+    tree = parse_yaml(path) or {}
+    if not isinstance(tree, dict):
+        raise UsageError(f"{name} does not hold a mapping", "put our keys under `daskslurm:`")
+    ours = tree.pop("daskslurm", None) or {}
+    if not isinstance(ours, dict):
+        raise UsageError(f"`daskslurm` in {name} is not a mapping", "write `key: value` lines under it")
+    for key in tree:
+        if text.nearest(str(key).lower().partition(".")[0], ["daskslurm"], cutoff=0.85):
+            raise UsageError(f"unknown key {key!r} in {name}", "put our keys under `daskslurm:`")
+    return Source(name, ours, kinds.flatten(tree))
+
+
+def parse_yaml(path: Path) -> Any:
+    import yaml
+
+    try:
+        return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except OSError as error:
+        raise UsageError(f"cannot read {text.path(path)}: {error.strerror}", "check the path") from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        place = text.path(path) + (f", line {mark.line + 1}," if mark else "")
+        raise UsageError(f"{place} is not valid YAML: {problem}", "indent with spaces; save as UTF-8") from None
+
+
+def dask_files(environ: Mapping[str, str]) -> Iterator[Source]:
+    """Weakest first."""
+    places = [
+        environ.get("DASK_ROOT_CONFIG", "/etc/dask"),
+        *(os.path.join(prefix, "etc", "dask") for prefix in (sys.prefix, *site.PREFIXES)),
+        os.path.expanduser("~/.config/dask"),
+        *filter(None, [environ.get("DASK_CONFIG")]),
+    ]
+    for place in map(Path, reversed(dict.fromkeys(reversed(places)))):
+        if not os.access(place, os.R_OK):
+            continue
+        files = sorted(place.iterdir()) if place.is_dir() else [place]
+        for file in files:
+            is_config = file == place or file.suffix.lower() in (".json", ".yaml", ".yml")
+            if is_config and os.access(file, os.R_OK):
+                yield read_file(file)
+
+
+def variables(environ: Mapping[str, str]) -> Iterator[Source]:
+    for name, typed in sorted(environ.items()):
+        if name.startswith(_PREFIX):
+            option, _, inner = name.removeprefix(_PREFIX).partition("__")
+            if inner:
+                key = inner if option.lower().endswith("env") else inner.lower().replace("__", ".")
+                yield Source(name, {option: [f"{key}={typed}"]}, {})
+            else:
+                yield Source(name, {option: _unwrap(typed)}, {})
+        elif name.startswith("DASK_") and name not in ("DASK_CONFIG", "DASK_ROOT_CONFIG"):
+            yield Source(name, {}, {variable_key(name): kinds.literal(typed)})
+
+
+def _unwrap(typed: str) -> Any:
+    """Dask reads a variable as a Python literal. Numbers stay text here, for the option's own parser."""
+    if typed[:1] in "[{'\"":
+        try:
+            return ast.literal_eval(typed)
+        except (ValueError, SyntaxError):
+            return typed
+    return None if typed.lower() == "null" else typed
+
+
+def variable_key(name: str) -> str:
+    return canonical(name.removeprefix("DASK_").replace("__", "."))
+
+
+def canonical(key: str) -> str:
+    """Dask takes hyphens and underscores as the same, and its variables carry no letter case."""
+    return key.lower().replace("_", "-")
