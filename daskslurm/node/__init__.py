@@ -1,0 +1,1 @@
+"""This machine: its CPUs, memory, GPUs, networks, disks, software and counters."""

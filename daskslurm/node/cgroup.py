@@ -1,0 +1,50 @@
+"""The limits that this process's cgroup and its parents set, in version 1 or 2."""
+
+import math
+import re
+from pathlib import Path
+
+from daskslurm.node import sysfs
+
+PROC = Path("/proc/self")
+
+
+def _directories(controller: str, proc: Path) -> list[Path]:
+    """Innermost first."""
+    memberships = [line.split(":", 2) for line in sysfs.read(proc / "cgroup").splitlines()]
+    first_version = [path for _, controllers, path in memberships if controller in controllers.split(",")]
+    paths = first_version or [path for _, controllers, path in memberships if not controllers]
+    for line in reversed(sysfs.read(proc / "mountinfo").splitlines()):
+        mount, _, details = line.partition(" - ")
+        kind, options = details.split()[0], details.split()[-1].split(",")
+        if paths and (kind == "cgroup" and controller in options if first_version else kind == "cgroup2"):
+            root, top = map(Path, mount.split()[3:5])
+            # A container mounts only its own branch, under which the full path does not exist.
+            inner = top / Path(paths[0]).relative_to(root) if Path(paths[0]).is_relative_to(root) else top
+            return [path for path in (inner, *inner.parents) if path.is_relative_to(top)]
+    return []
+
+
+def memory_limit(proc: Path = PROC) -> int | None:
+    files = ("memory.limit_in_bytes", "memory.max", "memory.high")
+    limits = [sysfs.number(path / name) for path in _directories("memory", proc) for name in files]
+    return min((limit for limit in limits if limit and limit < 2**62), default=None)
+
+
+def cpu_quota(proc: Path = PROC) -> int | None:
+    quotas = []
+    for path in _directories("cpu", proc):
+        pair = sysfs.read(path / "cpu.max").split()
+        quota, period = pair or (sysfs.read(path / "cpu.cfs_quota_us"), sysfs.read(path / "cpu.cfs_period_us"))
+        if quota.isdecimal() and period.isdecimal():
+            quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quotas, default=None)
+
+
+def oom_kills(proc: Path = PROC) -> int:
+    """How many processes the kernel has killed for memory in the innermost cgroup that counts them."""
+    for path in _directories("memory", proc):
+        events = sysfs.read(path / "memory.events") or sysfs.read(path / "memory.oom_control")
+        if match := re.search(r"^oom_kill (\d+)", events, re.MULTILINE):
+            return int(match[1])
+    return 0

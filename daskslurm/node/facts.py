@@ -1,0 +1,92 @@
+"""All that a plan needs to know of one node."""
+
+import os
+import resource
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from daskslurm.node import cgroup, gpus, interfaces, rdma, software, spill
+from daskslurm.node.gpus import Gpu
+from daskslurm.node.interfaces import Interface
+from daskslurm.node.rdma import Port
+from daskslurm.node.software import Ucx
+from daskslurm.node.spill import Disk
+from daskslurm.settings.options import Settings
+
+_TELLING_VARIABLES = (
+    *("UCX_", "UCXPY_", "DASK_UCX__", "DASK_DISTRIBUTED__UCX__", "DASK_RMM__"),
+    *("LD_LIBRARY_PATH", "CUDA_DEVICE_ORDER", "PYTHONHASHSEED"),
+)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What the batch system says is ours here; None where it says nothing."""
+
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+    tasks: int = 1
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    name: str
+    cpus: int
+    memory: int
+    grant: Grant = Grant()
+    gpus: tuple[Gpu, ...] = ()
+    gpu_problem: str = ""
+    interfaces: tuple[Interface, ...] = ()
+    routes: dict[str, str] = field(default_factory=dict)  # the head's address -> ours that leads there
+    name_addresses: tuple[str, ...] = ()
+    ports: tuple[Port, ...] = ()
+    ucx: Ucx = Ucx()
+    memlock: int | None = None  # None is unlimited
+    disk: Disk = Disk("/tmp")
+    versions: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def raise_limits() -> None:
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        hard = resource.getrlimit(limit)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (hard, hard))
+
+
+def gather(name: str, grant: Grant, settings: Settings, head_addresses: Iterable[str], is_head: bool) -> NodeFacts:
+    found_gpus, gpu_problem = ([], "") if settings.device == "cpu" else gpus.find_gpus(grant.gpus)
+    versions = software.find_versions()
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return NodeFacts(
+        name=name,
+        cpus=_cpus(grant),
+        memory=_memory(grant),
+        grant=grant,
+        gpus=tuple(found_gpus),
+        gpu_problem=gpu_problem,
+        interfaces=tuple(interfaces.find_interfaces()),
+        routes={address: source for address in head_addresses if (source := interfaces.source_for(address))},
+        name_addresses=tuple(interfaces.own_name_addresses()) if is_head and not settings.local else (),
+        ports=tuple(rdma.find_ports()),
+        ucx=Ucx() if settings.mode == "tcp" else software.find_ucx(settings.ucx_prefix),
+        memlock=None if memlock == resource.RLIM_INFINITY or os.geteuid() == 0 else memlock,
+        disk=spill.find_disk(settings.local_directory),
+        versions=versions,
+        variables={name: value for name, value in os.environ.items() if name.startswith(_TELLING_VARIABLES)},
+    )
+
+
+def _cpus(grant: Grant) -> int:
+    allowed = len(os.sched_getaffinity(0))
+    if grant.cpus is None:
+        return min(allowed, cgroup.cpu_quota() or allowed)
+    # A mask of the whole machine means that the site does not bind, and tells nothing.
+    return min(allowed, grant.cpus) if allowed < (os.cpu_count() or 0) else grant.cpus
+
+
+def _memory(grant: Grant) -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(filter(None, (physical, cgroup.memory_limit(), grant.memory)))

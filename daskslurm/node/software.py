@@ -1,0 +1,95 @@
+"""Python packages and UCX on this node, found without importing or loading any."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import daskslurm
+from daskslurm.node import sysfs
+
+PACKAGES = ("dask", "distributed", "dask_cuda", "distributed_ucxx", "rmm", "bokeh")
+_OLDEST_UCX = (1, 19)
+# The libucx package opens these names, and silently takes its own copy of any that is missing.
+_UCX_LIBRARIES = ("libucp.so", "libuct.so", "libucs.so")
+
+
+@dataclass(frozen=True)
+class Ucx:
+    libraries: str = ""  # empty for the wheel's
+    version: str = ""
+    modules: tuple[str, ...] = ()  # transports beyond TCP and shared memory
+    problem: str = ""  # why the one that was asked for, or found, cannot be used
+
+    @property
+    def verbs(self) -> bool:
+        return "ib" in self.modules
+
+
+def _package_directory(name: str) -> Path | None:
+    spec = find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def find_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "daskslurm": daskslurm.__version__}
+    listings: dict[Path, list[str]] = {}
+    for name in PACKAGES:
+        if directory := _package_directory(name):
+            if directory.parent not in listings:
+                listings[directory.parent] = sysfs.names(directory.parent)
+            pattern = re.compile(rf"{name}(?:_cu\d+)?-([^-]+)\.dist-info")
+            matches = filter(None, map(pattern.fullmatch, listings[directory.parent]))
+            versions[name] = next((match[1] for match in matches), "unknown")
+    return versions
+
+
+def find_ucx(prefix: str | None) -> Ucx:
+    if prefix:
+        return _inspect(Path(os.path.expandvars(prefix)))
+    program = shutil.which("ucx_info")
+    wheel = _package_directory("libucx")
+    places = [Path(program).resolve().parent.parent] if program else []
+    if not wheel:  # in a conda environment, ucxx is linked to the UCX beside it
+        places.append(Path(sys.prefix))
+    found = [_inspect(place) for place in places]
+    if usable := next((ucx for ucx in found if ucx.verbs and not ucx.problem), None):
+        return usable
+    problem = found[0].problem if program else ""
+    if not wheel:
+        return Ucx(problem=problem)
+    return Ucx("", sysfs.read(wheel / "VERSION"), _modules(wheel / "lib"), problem)
+
+
+def _modules(libraries: Path) -> tuple[str, ...]:
+    matches = (re.match(r"libuct_(\w+)\.so", name) for name in sysfs.names(libraries / "ucx"))
+    return tuple(sorted({match[1] for match in matches if match}))
+
+
+def _inspect(prefix: Path) -> Ucx:
+    for folder in ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu"):
+        if any(name.startswith("libucp.so") for name in sysfs.names(prefix / folder)):
+            break
+    else:
+        return Ucx(problem=f"there is no libucp.so under {prefix}/lib")
+    libraries = prefix / folder
+    if missing := [name for name in _UCX_LIBRARIES if not (libraries / name).exists()]:
+        return Ucx(problem=f"{libraries} lacks the unversioned {missing[0]}, which UCX's development files add")
+    version = _version(prefix)
+    if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_UCX:
+        return Ucx(problem=f"the UCX in {prefix} is {version}, and 1.19 or newer is needed")
+    return Ucx(str(libraries), version, _modules(libraries))
+
+
+def _version(prefix: Path) -> str:
+    try:
+        shown = subprocess.run([prefix / "bin/ucx_info", "-v"], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    match = re.search(r"version[:=] ?(\d+\.\d+\.\d+)", shown)
+    return match[1] if match else ""

@@ -1,0 +1,1 @@
+"""Pure decisions: from node facts and settings to what each node runs."""

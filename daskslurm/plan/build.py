@@ -1,0 +1,86 @@
+"""Facts and settings in, a plan out."""
+
+from collections.abc import Sequence
+
+from daskslurm import text
+from daskslurm.node.facts import NodeFacts
+from daskslurm.plan import checks, modes, sizing
+from daskslurm.plan.model import NodePlan, Plan, Role, Shared, WorkerShape, for_each
+from daskslurm.plan.network import Network, published
+from daskslurm.settings.options import Settings
+
+THREAD_CAPS = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"),
+)
+
+
+def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) -> Plan:
+    """`nodes` has the head first. Raises `Refusal`."""
+    head = nodes[0]
+    for_each(nodes, lambda node: checks.check_node(node, head, settings))
+    mode, reason = modes.choose(nodes, settings)
+    shapes = for_each(nodes, lambda node: sizing.shape_workers(node, settings, node is head, mode.ucx))
+    outward = published(head, network, settings.local)
+    everyone = Role(settings.env, settings.set)
+    for_workers = Role(settings.worker_env, settings.worker_set, settings.worker_option)
+    for_scheduler = Role(settings.scheduler_env, settings.scheduler_set, settings.scheduler_option)
+
+    def plan_node(node: NodeFacts) -> NodePlan:
+        member = network.members[node.name]
+        base = _process_env(node, head, shapes[node.name])
+        return NodePlan(
+            name=node.name,
+            address=member.address,
+            interfaces=tuple({member.name, outward.name} if node is head else {member.name}),
+            spill_parent=node.disk.path,
+            ucx_libraries=node.ucx.libraries if mode.ucx else "",
+            workers=shapes[node.name],
+            worker_role=_layer(base, mode.worker(node), everyone, for_workers),
+        )
+
+    scheduler = mode.scheduler(head, sizing.scheduler_pool(head, settings, mode.ucx))
+    suffix = "+daskslurm" if settings.security == "auth" else ""
+    protocol = "tls" if settings.security == "tls" else f"tcp{suffix}"
+    return Plan(
+        shared=Shared(
+            mode=mode.name,
+            protocol=protocol,
+            worker_protocol=f"ucx{suffix}" if mode.ucx else protocol,
+            published_address=outward.address,
+            preload=settings.preload,
+            fork=settings.start_method == "forkserver",
+        ),
+        reason=reason,
+        network=str(network),
+        nodes=for_each(nodes, plan_node),
+        scheduler_role=_layer(_process_env(head, head, shapes[head.name]), scheduler, everyone, for_scheduler),
+        command_role=_layer(Role({"PYTHONUNBUFFERED": "1"}), mode.command(head), everyone),
+        scheduler_alone=any(role.env or role.config for role in (for_workers, for_scheduler)),
+        warnings=_warnings(nodes, mode, settings),
+    )
+
+
+def _process_env(node: NodeFacts, head: NodeFacts, workers: Sequence[WorkerShape]) -> Role:
+    """What Dask's nanny would set, had the libraries not been loaded before the fork."""
+    cap = max(1, node.cpus // sum(worker.threads for worker in workers))
+    env = dict.fromkeys(THREAD_CAPS, str(cap))
+    # Workers must hash text alike, or shuffles lose rows.
+    seed = head.variables.get("PYTHONHASHSEED", "")
+    return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"})
+
+
+def _layer(*weakest_first: Role) -> Role:
+    return Role(
+        env={name: value for role in weakest_first for name, value in role.env.items()},
+        config={key: value for role in weakest_first for key, value in role.config.items()},
+        options={key: value for role in weakest_first for key, value in role.options.items()},
+    )
+
+
+def _warnings(nodes: Sequence[NodeFacts], mode: modes.Mode, settings: Settings) -> tuple[str, ...]:
+    found = [(node.name, warning) for node in nodes for warning in checks.warnings(node, mode, settings)]
+    lines = [f"{hosts}: {warning}" for hosts, warning in text.fold(found)]
+    if settings.security == "none":
+        lines.insert(0, "security is none: any account that reaches these nodes can run code as you")
+    return tuple(lines)

@@ -1,0 +1,65 @@
+"""A plan in words."""
+
+import json
+from collections.abc import Iterator
+
+from daskslurm import text
+from daskslurm.plan.model import NodePlan, Plan, Role
+
+
+def _span(values: list[int], show: "type[str] | None" = None) -> str:
+    low, high = ((show or text.size)(value) for value in (min(values), max(values)))
+    return low if low == high else f"{low} to {high}"
+
+
+def workers(node: NodePlan) -> str:
+    threads = _span([worker.threads for worker in node.workers], str)
+    each = [f"{threads} thread{'s' * (threads != '1')}", _span([worker.memory for worker in node.workers])]
+    gpus = [worker.gpu for worker in node.workers if worker.gpu]
+    if gpus:
+        pools = [gpu.pool for gpu in gpus]
+        each.append(f"RMM pool {_span(pools)}" if any(pools) else "no RMM pool")
+        if any(gpu.spill_at for gpu in gpus):
+            each.append(f"GPU spills at {_span([gpu.spill_at for gpu in gpus])}")
+    return f"{text.count(len(node.workers), 'GPU worker' if gpus else 'worker')} ({', '.join(each)})"
+
+
+def mode(plan: Plan) -> str:
+    return f"mode {plan.shared.mode}" + (f" (auto: {plan.reason})" if plan.reason else "")
+
+
+def overview(plan: Plan, most: int = 6) -> list[str]:
+    shapes = text.fold({name: workers(node) for name, node in plan.nodes.items()})
+    size = f"{text.count(len(plan.nodes), 'node')}, {text.count(plan.worker_count, 'worker')}"
+    return [
+        f"{size}, {mode(plan)}, network {plan.network}",
+        f"  {plan.head.name}: scheduler",
+        *(f"  {line}" for line in text.few([f"{hosts}: {shape}" for hosts, shape in shapes], most, " shapes")),
+        *(f"warning: {line}" for line in text.few(list(plan.warnings), most, "; see --dry-run")),
+    ]
+
+
+def roles(plan: Plan) -> Iterator[str]:
+    """Each role's effective settings, for --dry-run."""
+    yield f"scheduler on {plan.head.name}"
+    addresses = dict.fromkeys([plan.shared.published_address, plan.head.address])
+    yield f"  listens {', '.join(f'{plan.shared.protocol}://{address}' for address in addresses)}"
+    yield from _role(plan.scheduler_role)
+    described = {
+        name: "\n".join([f"  spills  under {node.spill_parent}", *_role(node.worker_role)])
+        for name, node in plan.nodes.items()
+    }
+    for hosts, block in text.fold(described):
+        yield f"workers on {hosts}"
+        yield f"  listen  {plan.shared.worker_protocol}://"
+        yield block
+    yield f"command on {plan.head.name}"
+    yield from _role(plan.command_role)
+
+
+def _role(role: Role) -> Iterator[str]:
+    for name, value in sorted(role.env.items()):
+        yield f"  env     {name}={value}"
+    for label, values in (("set", role.config), ("option", role.options)):
+        for key, setting in sorted(values.items()):
+            yield f"  {label:<7} {key}={json.dumps(setting, ensure_ascii=False)}"

@@ -1,0 +1,108 @@
+"""Which network the workers use, and which address login nodes are given."""
+
+import fnmatch
+import ipaddress
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from daskslurm import text
+from daskslurm.errors import DaskSlurmError
+from daskslurm.node.facts import NodeFacts
+from daskslurm.node.interfaces import Interface
+from daskslurm.plan.model import for_each
+
+LOOPBACK = Interface("lo", "127.0.0.1", 8, "loopback")
+_FABRICS = ("infiniband", "slingshot")
+_FABRIC_NAMES = ("ib", "hsn", "opa", "hfi", "ipogif", "roce", "rdma")
+
+
+@dataclass(frozen=True)
+class Network:
+    members: dict[str, Interface]  # by node, the head first
+
+    @property
+    def head(self) -> Interface:
+        return next(iter(self.members.values()))
+
+    @property
+    def rank(self) -> tuple[bool, int, bool]:
+        """A network is as good as its worst member."""
+        return min(map(_rank, self.members.values()))
+
+    def __str__(self) -> str:
+        names = sorted({interface.name for interface in self.members.values()})
+        subnets = {interface.subnet for interface in self.members.values()}
+        where = str(self.head.subnet) if len(subnets) == 1 else f"{len(subnets)} routed subnets"
+        return f"{', '.join(text.few(names, 3))} ({where})"
+
+
+def _rank(interface: Interface) -> tuple[bool, int, bool]:
+    return interface.kind in _FABRICS, interface.speed, interface.name.startswith(_FABRIC_NAMES)
+
+
+def _matches(interface: Interface, wanted: str) -> bool:
+    try:
+        return ipaddress.ip_address(interface.address) in ipaddress.ip_network(wanted, strict=False)
+    except ValueError:
+        return fnmatch.fnmatchcase(interface.name, wanted)
+
+
+def _usable(nodes: Sequence[NodeFacts]) -> dict[str, list[Interface]]:
+    holders = Counter(address for node in nodes for address in {one.address for one in node.interfaces})
+    return {
+        node.name: [one for one in node.interfaces if one.leads_out and holders[one.address] == 1] for node in nodes
+    }
+
+
+def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = False) -> list[Network]:
+    """Networks that span all nodes on paper, best first. Only a connection can show that one works."""
+    head = nodes[0]
+    usable = _usable(nodes)
+    if len(nodes) == 1 and not wanted and (local or not usable[head.name]):
+        return [Network({head.name: LOOPBACK})]
+
+    def choices(node: NodeFacts) -> list[Interface]:
+        pool = node.interfaces if wanted and len(nodes) == 1 else usable[node.name]
+        if chosen := [one for one in pool if not wanted or _matches(one, wanted)]:
+            return chosen
+        if not usable[node.name] and len(nodes) > 1:
+            raise DaskSlurmError("no interface has an IPv4 address of its own", "exclude these nodes")
+        present = ", ".join(f"{one.name} ({one.subnet})" for one in usable[node.name] or node.interfaces)
+        cause = f"no interface {wanted} with an address; these nodes have {present}"
+        raise DaskSlurmError(cause, "leave out --interface, or pass one of those names or subnets")
+
+    options = for_each(nodes, choices)
+    networks, strays = [], set()
+    for anchor in options[head.name]:
+        members = {node.name: _towards(anchor, node, options[node.name], bool(wanted)) for node in nodes[1:]}
+        found = {name: member for name, member in members.items() if member}
+        strays |= members.keys() - found.keys()
+        if len(found) == len(members):
+            networks.append(Network({head.name: anchor, **found}))
+    if not networks:
+        cause = f"no network joins {head.name} with all of {text.hosts(strays)}"
+        raise DaskSlurmError(cause, "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones")
+    # Where all else ties, take the network that needs no router.
+    return sorted(networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True)
+
+
+def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], forced: bool) -> Interface | None:
+    """The node's end of the network on which the head has `anchor`."""
+    neighbours = [one for one in options if ipaddress.IPv4Address(one.address) in anchor.subnet]
+    routed = [one for one in options if one.address == node.routes.get(anchor.address)]
+    if neighbours:
+        return max(neighbours, key=lambda one: (_rank(one), one in routed, one.name == anchor.name))
+    if routed:
+        return routed[0]
+    return max(options, key=_rank) if forced else None
+
+
+def published(head: NodeFacts, network: Network, local: bool) -> Interface:
+    """Where login nodes are most likely to reach: at the host name's address, else off the fast network."""
+    if local:
+        return network.head
+    outward = [one for one in head.interfaces if one.leads_out]
+    named = [one for one in outward if one.address in head.name_addresses]
+    ordinary = [one for one in outward if one.kind not in _FABRICS and not one.name.startswith(_FABRIC_NAMES)]
+    return (named or ordinary or [network.head])[0]

@@ -1,0 +1,114 @@
+"""How one node's share of the job is cut into workers."""
+
+import math
+
+from daskslurm import text
+from daskslurm.errors import DaskSlurmError
+from daskslurm.node.facts import NodeFacts
+from daskslurm.node.gpus import Gpu
+from daskslurm.plan.model import GpuShape, WorkerShape
+from daskslurm.settings.options import Settings
+
+MIB, GIB = 2**20, 2**30
+SCHEDULER_POOL = 10**9
+DEFAULT_POOL = 0.7
+_COMFORTABLE_WORKER = 512 * MIB
+# With pandas loaded a worker holds about this much before its first task, and its nanny would kill it.
+_SMALLEST_WORKER = 200 * MIB
+
+
+def reserved_memory(total: int, is_head: bool) -> int:
+    """For the agent and the nannies, and on the first node for the scheduler and the command too."""
+    if is_head:
+        return min(max(total // 4, min(total // 2, GIB)), 32 * GIB)
+    return min(max(total // 20, 128 * MIB), 2 * GIB)
+
+
+def _reserved_cpus(total: int, is_head: bool) -> int:
+    return 0 if not is_head or total < 3 else 1 if total < 16 else 2
+
+
+def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool) -> tuple[WorkerShape, ...]:
+    memory = node.memory - reserved_memory(node.memory, is_head)
+    threads = _gpu_threads(node, settings) if node.gpus else _cpu_threads(node, settings, is_head, memory)
+    count = len(threads)
+    if settings.memory_limit and settings.memory_limit * count > node.memory:
+        asked = f"{text.count(count, 'worker')} of {text.size(settings.memory_limit)}"
+        cause = f"{asked} would not fit in the job's {text.size(node.memory)} on this node"
+        raise DaskSlurmError(cause, "lower --memory-limit, or ask Slurm for more with --mem")
+    if not settings.memory_limit and memory < count * _SMALLEST_WORKER:
+        cause = f"the job's {text.size(node.memory)} on this node is too little for {text.count(count, 'worker')}"
+        raise DaskSlurmError(cause, "ask Slurm for more with --mem, or lower --workers-per-node")
+    # Memory follows threads, as far as each worker keeps what it needs to run at all.
+    spare = memory - count * _SMALLEST_WORKER
+    return tuple(
+        WorkerShape(
+            name=f"{node.name}-{index}",
+            threads=own,
+            memory=settings.memory_limit or _SMALLEST_WORKER + spare * own // sum(threads),
+            gpu=_shape_gpu(node, index, settings, is_head, ucx) if node.gpus else None,
+        )
+        for index, own in enumerate(threads)
+    )
+
+
+def _cpu_threads(node: NodeFacts, settings: Settings, is_head: bool, memory: int) -> list[int]:
+    count, each = settings.workers_per_node, settings.threads_per_worker
+    _check_fit(node, count or 1, each or 1)
+    cpus = node.cpus - _reserved_cpus(node.cpus, is_head)
+    if not count:
+        # Processes escape the GIL, and threads share data. Few threads each serve most work well.
+        usual = 1 if node.cpus <= 8 else 2 if node.cpus <= 16 else 4
+        by_cpus = cpus // each if each else math.ceil(cpus / usual)
+        count = max(1, min(by_cpus, memory // (settings.memory_limit or _COMFORTABLE_WORKER)))
+    if each:
+        return [each] * count
+    base, extra = divmod(max(cpus, count), count)
+    return [base + (index < extra) for index in range(count)]
+
+
+def _gpu_threads(node: NodeFacts, settings: Settings) -> list[int]:
+    count = settings.workers_per_node or len(node.gpus)
+    if count > len(node.gpus):
+        cause = f"{count} GPU workers were asked for, but the job has {text.count(len(node.gpus), 'GPU')} here"
+        raise DaskSlurmError(cause, "leave out --workers-per-node, or pass --device cpu")
+    each = settings.threads_per_worker or 1
+    if each > 1:  # with one thread each, a GPU is worth its worker even if they share a CPU
+        _check_fit(node, count, each)
+    return [each] * count
+
+
+def _check_fit(node: NodeFacts, count: int, each: int) -> None:
+    if count * each > node.cpus:
+        asked = f"{text.count(count, 'worker')} of {text.count(each, 'thread')}"
+        cause = f"{asked} would not fit on the job's {text.count(node.cpus, 'CPU')} on this node"
+        fix = "lower --workers-per-node or --threads-per-worker, or ask Slurm for more with --cpus-per-task"
+        raise DaskSlurmError(cause, fix)
+
+
+def _of_gpu(share: float, gpu: Gpu, flag: str) -> int:
+    amount = int(share * gpu.memory if share <= 1 else share)
+    if gpu.memory and amount > gpu.memory:
+        cause = f"{flag} is {text.size(amount)}, but a GPU here has {text.size(gpu.memory)}"
+        raise DaskSlurmError(cause, "give a fraction of the GPU, such as 0.7")
+    return amount
+
+
+def scheduler_pool(head: NodeFacts, settings: Settings, ucx: bool) -> int:
+    return SCHEDULER_POOL if ucx and head.gpus and settings.rmm_pool_size != 0 else 0
+
+
+def _shape_gpu(node: NodeFacts, index: int, settings: Settings, is_head: bool, ucx: bool) -> GpuShape:
+    gpu = node.gpus[index]
+    share = settings.rmm_pool_size
+    pool = _of_gpu(DEFAULT_POOL * ucx if share is None else share, gpu, "--rmm-pool-size")
+    spill_at = _of_gpu(settings.device_memory_limit, gpu, "--device-memory-limit")
+    if is_head and index == 0 and gpu.memory and (taken := scheduler_pool(node, settings, ucx)):
+        pool = min(pool, max(pool, int(DEFAULT_POOL * gpu.memory)) - taken)
+        spill_at = min(spill_at, max(spill_at - taken, gpu.memory // 2))
+        if pool <= 0:
+            cause = f"a GPU of {text.size(gpu.memory)} cannot hold the scheduler's RMM pool and a worker's"
+            raise DaskSlurmError(cause, "pass --rmm-pool-size 0")
+    rotated = node.gpus[index:] + node.gpus[:index]
+    # RMM wants a multiple of 256 bytes.
+    return GpuShape(",".join(one.id for one in rotated), gpu.uuid, gpu.cpus, pool // 256 * 256, spill_at)

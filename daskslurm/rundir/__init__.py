@@ -1,0 +1,1 @@
+"""The records that nodes and login shells share through the file system."""

@@ -1,0 +1,100 @@
+"""What is stored. A field may be added with a default; any other change needs a new format and a migration."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked for, as resolved where `up` was typed."""
+
+    job: str
+    nodes: tuple[str, ...]
+    settings: dict[str, Any]
+    command: tuple[str, ...] = ()
+    purpose: str = "up"  # or survey, which starts nothing, or bandwidth
+    created: float = 0
+    launcher: bool = False
+    directory: str = "/"
+    job_start: float | None = None
+    job_end: float | None = None
+    restarts: int = 0
+    job_cpus: int | None = None
+    node_memory: dict[str, int] = field(default_factory=dict)
+    node_gpus: dict[str, int] = field(default_factory=dict)
+    job_variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where the head listens."""
+
+    node: str
+    addresses: tuple[str, ...]
+    port: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    nodes: int = 0
+    expected_nodes: int = 0
+    workers: int = 0
+    expected_workers: int = 0
+    mode: str = ""
+
+
+@dataclass(frozen=True)
+class Ready:
+    address: str
+    scheduler_id: str
+    scheduler_file: str
+    head: str
+    dashboard_port: int
+    token: str
+    transport: str
+    seconds: float
+    dashboard_path: str = "/status"
+
+    def dashboard_link(self, token: bool = True, host: str = "") -> str:
+        host = host or self.address.partition("://")[2].rpartition(":")[0]
+        query = f"?token={self.token}" if token and self.token else ""
+        return f"http://{host}:{self.dashboard_port}{self.dashboard_path}{query}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    host: str
+    phase: str
+    cause: str
+    fix: str = ""
+    status: int = 70
+    consequence: bool = False  # may well be the effect of another failure
+    time: float = 0
+    tail: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    reason: str
+    finished: float = 0
+    failures: tuple[Failure, ...] = ()
+    notes: tuple[str, ...] = ()  # what may explain a failure
+    lines: tuple[str, ...] = ()  # fabric and usage, for the job log
+    requeue: bool = False
+
+
+@dataclass(frozen=True)
+class Submission:
+    created: float
+    mode: str
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """From a step to its run, for tasks that have no launcher to tell them."""
+
+    run: str

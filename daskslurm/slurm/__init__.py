@@ -1,0 +1,1 @@
+"""The only reader of `SLURM_*` variables and caller of Slurm's commands."""

@@ -1,0 +1,47 @@
+"""srun lines for steps inside a job, and what srun says when a task ends."""
+
+import re
+from collections.abc import Sequence
+
+from daskslurm.slurm import task
+from daskslurm.slurm.job import Job, Share
+
+_TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: (.+)")
+_NODE_FAILED = re.compile(r"srun: error: Node failure on (\S+)")
+
+
+def on_every_node(job: Job, program: Sequence[str], options: Sequence[str], overlap: bool) -> list[str]:
+    """One task on each node, holding all that the job has there."""
+    argv = ["srun"]
+    for group, shares in enumerate(job.components):
+        argv += [":"] * bool(group) + [f"--jobid={job.id}"]
+        argv += [f"--het-group={group}"] * (len(job.components) > 1)
+        argv += [f"--nodes={len(shares)}", f"--ntasks={len(shares)}", "--ntasks-per-node=1"]
+        argv += [*_everything(shares, overlap), *options, *program]
+    return argv
+
+
+def shell_on(job: Job, node: str, program: Sequence[str]) -> list[str]:
+    group = next(group for group, shares in enumerate(job.components) if node in shares)
+    argv = ["srun", f"--jobid={job.id}", *[f"--het-group={group}"] * (len(job.components) > 1)]
+    argv += ["--nodes=1", "--ntasks=1", f"--nodelist={node}", "--pty"]
+    return [*argv, *_everything({node: job.shares[node]}, overlap=True), *program]
+
+
+def _everything(shares: dict[str, Share], overlap: bool) -> list[str]:
+    options = ["--whole", "--mem=0", "--gpu-bind=none", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+    options += ["--kill-on-bad-exit=0", "--wait=0", *["--overlap"] * overlap]
+    counts = [share.gpus for share in shares.values()]
+    # An overlapping step may spread a total wrongly, so name the count per node where there is one.
+    if overlap and len(set(counts)) == 1 and counts[0]:
+        return [*options, f"--gpus-per-node={counts[0]}"]
+    return [*options, f"--gpus={sum(counts)}"] if any(counts) else options
+
+
+def ended_tasks(line: str) -> tuple[list[str], str] | None:
+    """The nodes whose task has ended badly, and srun's words for how."""
+    if match := _TASK_ENDED.match(line):
+        return task.expand(match[1]), match[2].strip()
+    if match := _NODE_FAILED.match(line):
+        return task.expand(match[1]), "Node failure"
+    return None

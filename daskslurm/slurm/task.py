@@ -1,0 +1,120 @@
+"""What Slurm's variables say of this job and this task."""
+
+import os
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from daskslurm.errors import DaskSlurmError
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Task:
+    """One task of a step. A figure is None where Slurm gives none."""
+
+    node: str
+    node_id: int = 0
+    local_id: int = 0
+    tasks_on_node: int = 1
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+
+
+def local_task() -> Task:
+    """This machine alone. Inside a job, its share still binds."""
+    name = socket.gethostname().partition(".")[0]
+    if "SLURM_CPUS_ON_NODE" not in os.environ:
+        return Task(name)
+    task = read_task(os.environ)
+    return Task(name, cpus=task.cpus, memory=task.memory, gpus=task.gpus)
+
+
+def read_task(environ: Mapping[str, str] = os.environ) -> Task:
+    node = environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    cpus = _number(environ, "SLURM_CPUS_ON_NODE")
+    return Task(
+        node=node,
+        node_id=_number(environ, "SLURM_NODEID") or 0,
+        local_id=_number(environ, "SLURM_LOCALID") or 0,
+        tasks_on_node=len(environ.get("SLURM_GTIDS", "0").split(",")),
+        cpus=cpus,
+        memory=_memory(environ, node, cpus),
+        gpus=_number(environ, "SLURM_GPUS_ON_NODE") or 0,
+    )
+
+
+def _number(environ: Mapping[str, str], name: str) -> int | None:
+    return int(environ[name]) if environ.get(name, "").isdigit() else None
+
+
+def _memory(environ: Mapping[str, str], node: str, cpus: int | None) -> int | None:
+    # In a heterogeneous step the plain variables describe the first component, on every node.
+    suffix = ""
+    for group in range(_number(environ, "SLURM_HET_SIZE") or 0):
+        if node in expand(environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{group}", "")):
+            suffix = f"_HET_GROUP_{group}"
+    per_node = _number(environ, f"SLURM_MEM_PER_NODE{suffix}")
+    per_cpu = _number(environ, f"SLURM_MEM_PER_CPU{suffix}")
+    return (per_node or (per_cpu or 0) * (cpus or 0)) * MIB or None
+
+
+def expand(hostlist: str) -> list[str]:
+    """Sorted by name, which need not be Slurm's order: roles come from node ids."""
+    if "[" not in hostlist:
+        return sorted(filter(None, hostlist.split(",")))
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetParseError
+
+    try:
+        return list(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
+    except NodeSetParseError:
+        raise DaskSlurmError(f"cannot read the host list {hostlist!r}", "write it as node[01-04,07]") from None
+
+
+def job_id(environ: Mapping[str, str] = os.environ) -> str:
+    return environ.get("SLURM_JOB_ID", "")
+
+
+def cluster_name(environ: Mapping[str, str] = os.environ) -> str:
+    return environ.get("SLURM_CLUSTER_NAME") or environ.get("SLURM_WORKING_CLUSTER", "").partition(":")[0]
+
+
+def restart_count(environ: Mapping[str, str] = os.environ) -> int:
+    return _number(environ, "SLURM_RESTART_COUNT") or 0
+
+
+def end_time(environ: Mapping[str, str] = os.environ) -> int | None:
+    return _number(environ, "SLURM_JOB_END_TIME")
+
+
+def step_name(environ: Mapping[str, str] = os.environ) -> str:
+    """The same in every task of a step, and in no other step of the job."""
+    return f"{restart_count(environ)}.{environ['SLURM_STEP_ID']}"
+
+
+def step_nodes(environ: Mapping[str, str] = os.environ) -> list[str]:
+    return expand(environ["SLURM_STEP_NODELIST"])
+
+
+def job_cpus(environ: Mapping[str, str] = os.environ) -> int | None:
+    """All the CPUs of the job, if this step spans all of its nodes."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    if sum(int(times or 1) for _, times in runs) != _number(environ, "SLURM_STEP_NUM_NODES"):
+        return None
+    return sum(int(cpus) * int(times or 1) for cpus, times in runs)
+
+
+def job_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Those that describe the job and not a step. srun does not set them all again, and commands read them."""
+    kept = ("SLURM_ARRAY_", "SLURM_JOB_", "SLURM_SUBMIT_", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME")
+    return {name: value for name, value in environ.items() if name.startswith(kept)}
+
+
+def without_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """For srun and sbatch, which take what they inherit from a job as options, some of them fatal."""
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+    inherited = ("SLURM_", "SLURMD_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+    return {name: value for name, value in environ.items() if name in kept or not name.startswith(inherited)}
