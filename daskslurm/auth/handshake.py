@@ -17,7 +17,6 @@ MAGIC = b"DASKSLURM"
 VERSION = b"\x01"
 NONCE_SIZE = PROOF_SIZE = 32
 OPENING_SIZE = len(MAGIC + VERSION) + NONCE_SIZE
-# Dask's own connect time-out: a busy peer's event loop may stall for many seconds.
 DEADLINE = 30.0
 
 Read = Callable[[int], Awaitable[bytes]]

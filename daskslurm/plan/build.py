@@ -32,7 +32,7 @@ def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) 
         return NodePlan(
             name=node.name,
             address=member.address,
-            interfaces=tuple({member.name, outward.name} if node is head else {member.name}),
+            interfaces=tuple(dict.fromkeys([member.name, *[outward.name] * (node is head)])),
             spill_parent=node.disk.path,
             ucx_libraries=node.ucx.libraries if mode.ucx else "",
             workers=shapes[node.name],

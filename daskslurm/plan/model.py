@@ -64,7 +64,7 @@ class WorkerShape:
 class NodePlan:
     name: str
     address: str
-    interfaces: tuple[str, ...]
+    interfaces: tuple[str, ...]  # in use, the workers' first
     spill_parent: str
     ucx_libraries: str
     workers: tuple[WorkerShape, ...]

@@ -1,0 +1,1 @@
+"""What runs inside Dask: the fork server, the scheduler, nannies, workers and comms."""

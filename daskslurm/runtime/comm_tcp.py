@@ -1,0 +1,71 @@
+"""tcp+daskslurm://, Dask's TCP behind the handshake."""
+
+from typing import Any
+
+from distributed.comm import tcp
+from distributed.comm.core import CommClosedError
+from tornado.iostream import IOStream, StreamClosedError
+
+from daskslurm.auth import handshake
+from daskslurm.auth.gate import Gate
+from daskslurm.runtime import guard
+
+PREFIX = "tcp+daskslurm://"
+
+
+class Calling(tcp.TCP):
+    """Proves itself on first use. In `connect`, the exchange would come under Dask's short time-out."""
+
+    listener: str | None = None  # until it has proved itself
+
+    async def _prove(self) -> None:
+        assert self.stream is not None and self.listener is not None
+        try:
+            await guard.call(self.stream.read_bytes, self.stream.write, self.listener)
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, StreamClosedError | TimeoutError):
+                raise CommClosedError(f"{self.listener} did not finish daskslurm's handshake") from None
+            raise
+        self.listener = None
+
+    async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> Any:
+        if self.listener and self.stream:
+            await self._prove()
+        return await super().write(msg, serializers, on_error)
+
+    async def read(self, deserializers: Any = None) -> Any:
+        if self.listener and self.stream:
+            await self._prove()
+        return await super().read(deserializers)
+
+
+class Connector(tcp.TCPConnector):
+    prefix = PREFIX
+    comm_class = Calling
+
+    async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> Calling:
+        guard.owner_key()
+        comm: Calling = await super().connect(address, deserialize, **connection_args)
+        assert comm.stream is not None
+        comm.listener = guard.tunnels.get(address) or "{}:{}".format(*comm.stream.socket.getpeername())
+        return comm
+
+
+class Listener(tcp.TCPListener):
+    prefix = PREFIX
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._key = guard.owner_key()
+        self._gate = Gate()
+
+    async def _prepare_stream(self, stream: IOStream, address: str) -> IOStream | None:
+        own = "{}:{}".format(*stream.socket.getsockname())
+        exchange = handshake.answer(stream.read_bytes, stream.write, self._key, own, guard.PATIENCE)
+        return stream if await self._gate.admit(exchange, stream.close, address) else None
+
+
+class Backend(tcp.TCPBackend):
+    _connector_class = Connector
+    _listener_class = Listener

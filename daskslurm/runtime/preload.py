@@ -1,0 +1,81 @@
+"""What the fork server imports, once for all the processes of a node."""
+
+import ctypes
+import importlib
+import sys
+import traceback
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from daskslurm.errors import DaskSlurmError, UsageError
+from daskslurm.runtime.spec import SCHEDULER, WORKERS, Spec
+
+_CUDA_NOT_INITIALIZED = 3
+# Dask imports these on first use, which would be once in each worker.
+_LATE = ("distributed.shuffle._worker_plugin", "distributed.spill", "distributed.protocol.numpy", "numpy.random")
+
+
+def load(spec: Spec) -> None:
+    has_gpus = any(worker.gpu for worker in spec.node.workers)
+    if not has_gpus:
+        sys.modules["rmm"] = None  # type: ignore[assignment]  # distributed imports it, for GPU metrics alone
+    _require("distributed")
+    if not has_gpus:
+        del sys.modules["rmm"]
+    _require("daskslurm.runtime.roles")
+    if SCHEDULER in spec.children:
+        _require("daskslurm.runtime.scheduler")
+    forks_workers = WORKERS in spec.children and spec.shared.fork
+    if forks_workers:
+        _load_for_workers(spec, has_gpus)
+    # Only now, so that a user's file cannot shadow a module of Dask's, nor slow down the search for one.
+    sys.path[:0] = spec.import_paths
+    for name in spec.shared.preload if forks_workers else ():
+        _require(name, "correct --preload, or install the module")
+        if started := _started_device():
+            cause = f"importing {name} starts {started}, which a forked worker cannot then use"
+            raise UsageError(cause, f"leave {name} out of --preload, or pass --start-method spawn")
+    if pynvml := sys.modules.get("pynvml"):
+        with suppress(pynvml.NVMLError):  # distributed has opened it, and opens it again in each process
+            pynvml.nvmlShutdown()
+
+
+def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
+    from distributed.comm.registry import get_backend
+    from distributed.versions import get_versions
+
+    for name in ("numpy", "pandas"):
+        if find_spec(name):
+            _require(name)
+    for name in (*_LATE, *["dask.dataframe"] * has_gpus):  # dask-cuda imports the last
+        with suppress(ImportError):
+            importlib.import_module(name)
+    get_versions()
+    try:
+        get_backend(spec.shared.protocol)  # a search through every installed package
+    except ValueError:
+        cause = f"Dask does not find the {spec.shared.protocol} backend"
+        raise DaskSlurmError(cause, "install daskslurm with pip; PYTHONPATH alone is not enough") from None
+
+
+def _require(name: str, fix: str = "repair the Python environment on this node") -> None:
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        raise DaskSlurmError(f"cannot import {name}: {type(error).__name__}: {error}", fix) from None
+
+
+def loaded_library(name: str) -> str | None:
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    return next((line.split(maxsplit=5)[5] for line in lines if f"/{name}" in line), None)
+
+
+def _started_device() -> str | None:
+    if "ucxx" in sys.modules:
+        return "UCX"
+    if driver := loaded_library("libcuda.so"):
+        status = ctypes.CDLL(driver).cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+        return "CUDA" if status != _CUDA_NOT_INITIALIZED else None
+    return None

@@ -1,0 +1,65 @@
+"""Asking UCX and CUDA, inside a worker, what they really use."""
+
+import ctypes
+import uuid
+from typing import Any
+
+from daskslurm.runtime.preload import loaded_library
+
+_FIELD_TRANSPORTS = 1 << 3
+_MOST_LANES = 64
+
+
+class _Lane(ctypes.Structure):
+    """ucp_transport_entry_t"""
+
+    _fields_ = (("transport", ctypes.c_char_p), ("device", ctypes.c_char_p))
+
+
+class _Endpoint(ctypes.Structure):
+    """ucp_ep_attr_t. UCX writes only the fields that the mask names."""
+
+    _fields_ = (
+        ("mask", ctypes.c_uint64),
+        ("name_and_addresses", ctypes.c_char * (32 + 2 * 128)),
+        ("lanes", ctypes.POINTER(_Lane)),
+        ("lane_count", ctypes.c_uint),
+        ("lane_size", ctypes.c_size_t),
+    )
+
+
+def find_lanes(comm: Any) -> dict[str, Any]:
+    """Empty lanes mean that UCX cannot tell."""
+    library = loaded_library("libucp.so") or loaded_library("libucp-")
+    lanes = (_Lane * _MOST_LANES)()
+    endpoint = _Endpoint(_FIELD_TRANSPORTS, b"", lanes, _MOST_LANES, ctypes.sizeof(_Lane))
+    try:
+        query = ctypes.CDLL(library).ucp_ep_query
+        failed = query(ctypes.c_void_p(comm.ep.ucp_endpoint), ctypes.byref(endpoint)) & 0xFF
+    except (OSError, AttributeError):
+        failed = True
+    used = [] if failed else lanes[: endpoint.lane_count]
+    # The connection manager's lane carries no data, and names no device.
+    pairs = [(lane.transport.decode(), (lane.device or b"").decode()) for lane in used[1:] if lane.transport]
+    return {"library": library or "", "lanes": pairs}
+
+
+def find_gpu() -> dict[str, Any]:
+    """The GPU that CUDA calls device 0 here. dask-cuda only logs it when no context can be made."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        return {"gpu_error": str(error)}
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    status = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    )
+    if status:
+        return {"gpu_error": f"CUDA error {status}"}
+    identity = ctypes.create_string_buffer(16)
+    # The second version tells MIG slices apart; the first gives their parent.
+    if not hasattr(driver, "cuDeviceGetUuid_v2") or driver.cuDeviceGetUuid_v2(identity, device):
+        return {}
+    return {"gpu": str(uuid.UUID(bytes=identity.raw))}

@@ -1,0 +1,177 @@
+"""The scheduler's process."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from distributed import Scheduler
+from distributed.security import Security
+
+from daskslurm.errors import Status
+from daskslurm.link import Link, Message
+from daskslurm.runtime import dashboard
+from daskslurm.runtime.spec import SCHEDULER, Spec
+
+# Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
+_HOST_SERIALIZERS = ["dask", "pickle", "error"]
+_BANDWIDTH_SECONDS = 1.0
+_CLOSE_DEADLINE = 2.0
+
+
+def _on_host(serializers: Any) -> list[str]:
+    return [name for name in serializers or _HOST_SERIALIZERS if name != "cuda"]
+
+
+class NodeScheduler(Scheduler):
+    close_reason = ""
+
+    async def gather(self, keys: Any, serializers: Any = None) -> Any:
+        return await super().gather(keys, serializers=_on_host(serializers))
+
+    async def broadcast(self, *, serializers: Any = None, **kwargs: Any) -> Any:
+        return await super().broadcast(serializers=_on_host(serializers), **kwargs)
+
+    async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
+        self.close_reason = self.close_reason or reason
+        await super().close(timeout=timeout, reason=reason)
+
+    def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return super().identity(*args, **kwargs) | {"type": "Scheduler"}
+
+
+class Service:
+    """Does what the head asks of the scheduler."""
+
+    def __init__(self, scheduler: NodeScheduler, spec: Spec, agent: Link) -> None:
+        self._scheduler = scheduler
+        self._spec = spec
+        self._agent = agent
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._most_on_disk = 0
+        self._gpu_total, self._gpu_samples = 0.0, 0
+
+    def spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._agent.send("failed", cause=f"the scheduler failed: {error!r}", fix="", status=Status.DIED)
+
+    async def handle(self, message: Message) -> None:
+        scheduler = self._scheduler
+        match message["kind"]:
+            case "verify":
+                found = await asyncio.gather(*(self._probe(**probe) for probe in message["probes"]))
+                self._agent.send("verified", findings=found)
+            case "measure":
+                # One pair at a time: together they would share links, and a slow one would slow its neighbour.
+                rates = [await self._bandwidth(*pair) for pair in message["pairs"]]
+                self._agent.send("measured", rates=rates)
+            case "ready":
+                if message["idle_timeout"]:
+                    scheduler.idle_since, scheduler.idle_timeout = None, message["idle_timeout"]
+                await self._watch()
+            case "drop":
+                for address in [scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases]:
+                    await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)
+            case "snapshot":
+                workers = scheduler.workers.values()
+                self._agent.send(
+                    "snapshot",
+                    workers=len(workers),
+                    memory_used=sum(worker.metrics.get("memory", 0) for worker in workers),
+                    memory_limit=sum(worker.memory_limit for worker in workers),
+                )
+
+    async def _probe(self, worker: str, peer: str | None, gpu: bool) -> dict[str, Any]:
+        aliases, patience = self._scheduler.aliases, self._spec.patience
+        names = {"worker": worker, "peer": peer}
+        try:
+            async with asyncio.timeout(patience + 5):
+                handle = self._scheduler.rpc(aliases[worker])
+                found = await handle.daskslurm_probe(peer=peer and aliases[peer], gpu=gpu, patience=patience)
+        except (OSError, KeyError) as error:
+            return names | {"silent": str(error) or "no answer"}
+        return names | dict(found)
+
+    async def _bandwidth(self, worker: str, peer: str) -> float:
+        aliases = self._scheduler.aliases
+        request = self._scheduler.rpc(aliases[worker]).daskslurm_bandwidth
+        try:
+            rate = request(peer=aliases[peer], seconds=_BANDWIDTH_SECONDS)
+            return float(await asyncio.wait_for(rate, self._spec.patience))
+        except OSError:
+            return 0.0
+
+    async def _watch(self) -> None:
+        scheduler, starved = self._scheduler, 0
+        while starved < self._spec.patience:
+            await asyncio.sleep(1)
+            self._sample()
+            waiting = scheduler.unrunnable or scheduler.queued
+            starved = starved + 1 if waiting and not scheduler.workers else 0
+        cause = "tasks are waiting, and no worker is left"
+        self._agent.send("failed", cause=cause, fix="see the logs for why they closed", status=Status.DIED)
+
+    def _sample(self) -> None:
+        metrics = [worker.metrics for worker in self._scheduler.workers.values()]
+        on_disk = sum(one.get("spilled_bytes", {}).get("disk", 0) for one in metrics)
+        self._most_on_disk = max(self._most_on_disk, on_disk)
+        for use in (one.get("gpu", {}).get("utilization") for one in metrics):
+            if use is not None:
+                self._gpu_total += use / 100
+                self._gpu_samples += 1
+
+    def usage(self) -> dict[str, float | None]:
+        self._sample()
+        written = sum(
+            amount
+            for key, amount in self._scheduler.cumulative_worker_metrics.items()
+            if isinstance(key, tuple) and key[-2:] == ("disk-write", "bytes") and "p2p" not in key
+        )
+        gpu_use = self._gpu_total / self._gpu_samples if self._gpu_samples else None
+        return {"spilled": max(written, self._most_on_disk), "gpu_use": gpu_use}
+
+
+async def serve(spec: Spec, agent: Link, security: Security) -> None:
+    hosts = list(dict.fromkeys([spec.shared.published_address, spec.node.address]))
+    options = {"port": [0] * len(hosts), "dashboard_address": f"{hosts[0]}:0"} | spec.children[SCHEDULER].options
+    if not isinstance(options["port"], list):
+        options["port"] = [options["port"]] * len(hosts)
+    pages = options.pop("dashboard", True)
+    protocols = [spec.shared.protocol] * len(hosts)
+    scheduler = NodeScheduler(host=hosts, protocol=protocols, security=security, dashboard=False, **options)
+    prefix = options.get("http_prefix", "/")
+    dashboard.install(scheduler, spec.token, prefix, pages)
+    await scheduler
+    agent.send(
+        "listening",
+        id=scheduler.id,
+        address=scheduler.listeners[0].contact_address,
+        fast_address=scheduler.listeners[-1].contact_address,
+        dashboard_port=scheduler.http_server.port,
+        dashboard_path=f"/{prefix.strip('/')}/status".replace("//", "/"),
+    )
+    if spec.shared.worker_protocol.startswith("ucx"):
+        from distributed_ucxx.ucxx import init_once
+
+        init_once()  # it stalls the scheduler, so do it while the workers start
+    service = Service(scheduler, spec, agent)
+
+    async def report_close() -> None:
+        await scheduler.finished()
+        agent.send("closed", idle="idle-timeout" in scheduler.close_reason)
+
+    service.spawn(report_close())
+    async for message in agent:
+        if message["kind"] == "stop":
+            break
+        service.spawn(service.handle(message))
+    agent.send("usage", **service.usage())
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE)
