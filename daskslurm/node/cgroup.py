@@ -35,7 +35,10 @@ def cpu_quota(proc: Path = PROC) -> int | None:
     quotas = []
     for path in _directories("cpu", proc):
         pair = sysfs.read(path / "cpu.max").split()
-        quota, period = pair or (sysfs.read(path / "cpu.cfs_quota_us"), sysfs.read(path / "cpu.cfs_period_us"))
+        quota, period = pair or (
+            sysfs.read(path / "cpu.cfs_quota_us"),
+            sysfs.read(path / "cpu.cfs_period_us"),
+        )
         if quota.isdecimal() and period.isdecimal():
             quotas.append(math.ceil(int(quota) / int(period)))
     return min(quotas, default=None)

@@ -56,9 +56,12 @@ def raise_limits() -> None:
             resource.setrlimit(limit, (hard, hard))
 
 
-def gather(name: str, grant: Grant, settings: Settings, head_addresses: Iterable[str], is_head: bool) -> NodeFacts:
+def gather(
+    name: str, grant: Grant, settings: Settings, head_addresses: Iterable[str], is_head: bool, thorough: bool
+) -> NodeFacts:
+    """Unless `thorough`, skip the search for a UCX that the settings cannot use."""
     found_gpus, gpu_problem = ([], "") if settings.device == "cpu" else gpus.find_gpus(grant.gpus)
-    versions = software.find_versions()
+    may_use_ucx = bool(found_gpus) if settings.mode == "auto" else settings.mode != "tcp"
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return NodeFacts(
         name=name,
@@ -71,10 +74,10 @@ def gather(name: str, grant: Grant, settings: Settings, head_addresses: Iterable
         routes={address: source for address in head_addresses if (source := interfaces.source_for(address))},
         name_addresses=tuple(interfaces.own_name_addresses()) if is_head and not settings.local else (),
         ports=tuple(rdma.find_ports()),
-        ucx=Ucx() if settings.mode == "tcp" else software.find_ucx(settings.ucx_prefix),
+        ucx=software.find_ucx(settings.ucx_prefix) if may_use_ucx or thorough else Ucx(),
         memlock=None if memlock == resource.RLIM_INFINITY or os.geteuid() == 0 else memlock,
         disk=spill.find_disk(settings.local_directory),
-        versions=versions,
+        versions=software.find_versions(),
         variables={name: value for name, value in os.environ.items() if name.startswith(_TELLING_VARIABLES)},
     )
 

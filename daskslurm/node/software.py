@@ -43,10 +43,13 @@ def find_versions() -> dict[str, str]:
         if directory := _package_directory(name):
             if directory.parent not in listings:
                 listings[directory.parent] = sysfs.names(directory.parent)
-            pattern = re.compile(rf"{name}(?:_cu\d+)?-([^-]+)\.dist-info")
-            matches = filter(None, map(pattern.fullmatch, listings[directory.parent]))
-            versions[name] = next((match[1] for match in matches), "unknown")
+            versions[name] = _release(name, listings[directory.parent])
     return versions
+
+
+def _release(name: str, neighbours: list[str]) -> str:
+    pattern = re.compile(rf"{name}(?:_cu\d+)?-([^-]+)\.dist-info")
+    return next((match[1] for match in map(pattern.fullmatch, neighbours) if match), "unknown")
 
 
 def find_ucx(prefix: str | None) -> Ucx:
@@ -63,7 +66,7 @@ def find_ucx(prefix: str | None) -> Ucx:
     problem = found[0].problem if program else ""
     if not wheel:
         return Ucx(problem=problem)
-    return Ucx("", sysfs.read(wheel / "VERSION"), _modules(wheel / "lib"), problem)
+    return Ucx("", _release("libucx", sysfs.names(wheel.parent)), _modules(wheel / "lib"), problem)
 
 
 def _modules(libraries: Path) -> tuple[str, ...]:
@@ -79,7 +82,9 @@ def _inspect(prefix: Path) -> Ucx:
         return Ucx(problem=f"there is no libucp.so under {prefix}/lib")
     libraries = prefix / folder
     if missing := [name for name in _UCX_LIBRARIES if not (libraries / name).exists()]:
-        return Ucx(problem=f"{libraries} lacks the unversioned {missing[0]}, which UCX's development files add")
+        return Ucx(
+            problem=f"{libraries} lacks the unversioned {missing[0]}, which UCX's development files add"
+        )
     version = _version(prefix)
     if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_UCX:
         return Ucx(problem=f"the UCX in {prefix} is {version}, and 1.19 or newer is needed")
@@ -88,7 +93,9 @@ def _inspect(prefix: Path) -> Ucx:
 
 def _version(prefix: Path) -> str:
     try:
-        shown = subprocess.run([prefix / "bin/ucx_info", "-v"], capture_output=True, text=True, timeout=20).stdout
+        shown = subprocess.run(
+            [prefix / "bin/ucx_info", "-v"], capture_output=True, text=True, timeout=20
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
     match = re.search(r"version[:=] ?(\d+\.\d+\.\d+)", shown)

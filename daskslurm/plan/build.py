@@ -54,7 +54,9 @@ def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) 
         reason=reason,
         network=str(network),
         nodes=for_each(nodes, plan_node),
-        scheduler_role=_layer(_process_env(head, head, shapes[head.name]), scheduler, everyone, for_scheduler),
+        scheduler_role=_layer(
+            _process_env(head, head, shapes[head.name]), scheduler, everyone, for_scheduler
+        ),
         command_role=_layer(Role({"PYTHONUNBUFFERED": "1"}), mode.command(head), everyone),
         scheduler_alone=any(role.env or role.config for role in (for_workers, for_scheduler)),
         warnings=_warnings(nodes, mode, settings),
@@ -67,7 +69,9 @@ def _process_env(node: NodeFacts, head: NodeFacts, workers: Sequence[WorkerShape
     env = dict.fromkeys(THREAD_CAPS, str(cap))
     # Workers must hash text alike, or shuffles lose rows.
     seed = head.variables.get("PYTHONHASHSEED", "")
-    return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"})
+    return Role(
+        env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"}
+    )
 
 
 def _layer(*weakest_first: Role) -> Role:

@@ -34,7 +34,9 @@ def check_node(node: NodeFacts, head: NodeFacts, settings: Settings) -> None:
     if settings.device == "gpu" and not node.gpus:
         if node.gpu_problem:
             raise DaskSlurmError(_no_driver(node), "check `nvidia-smi` there, or pass --device cpu")
-        raise DaskSlurmError("the job has no GPU here", "ask Slurm for --gpus-per-node, or leave out --device gpu")
+        raise DaskSlurmError(
+            "the job has no GPU here", "ask Slurm for --gpus-per-node, or leave out --device gpu"
+        )
     if node.gpus and "dask_cuda" not in node.versions:
         cause = "the job has GPUs, but dask-cuda is not installed"
         raise DaskSlurmError(cause, f"{INSTALL_RAPIDS}, or pass --device cpu")
@@ -59,7 +61,9 @@ def warnings(node: NodeFacts, mode: Mode, settings: Settings) -> Iterator[str]:
     if node.disk.free < LOW_SPACE:
         yield f"the spill disk at {node.disk.path} is full; pass another --local-directory"
     variables = node.variables | settings.env | settings.worker_env
-    if ignored := sorted(name for name in variables if name.startswith(("DASK_UCX__", "DASK_DISTRIBUTED__UCX__"))):
+    if ignored := sorted(
+        name for name in variables if name.startswith(("DASK_UCX__", "DASK_DISTRIBUTED__UCX__"))
+    ):
         yield f"Dask ignores {', '.join(ignored)}; remove that spelling, as --mode sets UCX up"
     if mode.ucx:
         yield from _defeating(variables, node, mode)
@@ -74,7 +78,11 @@ def _out_of_reach(node: NodeFacts, settings: Settings) -> Iterator[str]:
     if settings.device != "cpu" and not node.gpu_problem and len(node.gpus) < (node.grant.gpus or 0):
         lacking.append(f"{len(node.gpus)} of {node.grant.gpus} GPUs")
     if lacking:
-        fix = WHOLE_NODE_SRUN if node.grant.tasks > 1 else "start it from a batch script or salloc, without srun"
+        fix = (
+            WHOLE_NODE_SRUN
+            if node.grant.tasks > 1
+            else "start it from a batch script or salloc, without srun"
+        )
         yield f"only {' and '.join(lacking)} are within reach; {fix}"
 
 

@@ -1,14 +1,14 @@
 """A plan in words."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from daskslurm import text
 from daskslurm.plan.model import NodePlan, Plan, Role
 
 
-def _span(values: list[int], show: "type[str] | None" = None) -> str:
-    low, high = ((show or text.size)(value) for value in (min(values), max(values)))
+def _span(values: list[int], show: Callable[[int], str] = text.size) -> str:
+    low, high = (show(value) for value in (min(values), max(values)))
     return low if low == high else f"{low} to {high}"
 
 
@@ -28,14 +28,17 @@ def mode(plan: Plan) -> str:
     return f"mode {plan.shared.mode}" + (f" (auto: {plan.reason})" if plan.reason else "")
 
 
-def overview(plan: Plan, most: int = 6) -> list[str]:
+def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
     shapes = text.fold({name: workers(node) for name, node in plan.nodes.items()})
     size = f"{text.count(len(plan.nodes), 'node')}, {text.count(plan.worker_count, 'worker')}"
     return [
         f"{size}, {mode(plan)}, network {plan.network}",
         f"  {plan.head.name}: scheduler",
-        *(f"  {line}" for line in text.few([f"{hosts}: {shape}" for hosts, shape in shapes], most, " shapes")),
-        *(f"warning: {line}" for line in text.few(list(plan.warnings), most, "; see --dry-run")),
+        *(
+            f"  {line}"
+            for line in text.few([f"{hosts}: {shape}" for hosts, shape in shapes], most, " shapes")
+        ),
+        *(f"warning: {line}" for line in text.few([*plan.warnings, *warnings], most, "; see --dry-run")),
     ]
 
 

@@ -51,7 +51,8 @@ def _matches(interface: Interface, wanted: str) -> bool:
 def _usable(nodes: Sequence[NodeFacts]) -> dict[str, list[Interface]]:
     holders = Counter(address for node in nodes for address in {one.address for one in node.interfaces})
     return {
-        node.name: [one for one in node.interfaces if one.leads_out and holders[one.address] == 1] for node in nodes
+        node.name: [one for one in node.interfaces if one.leads_out and holders[one.address] == 1]
+        for node in nodes
     }
 
 
@@ -82,9 +83,13 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
             networks.append(Network({head.name: anchor, **found}))
     if not networks:
         cause = f"no network joins {head.name} with all of {text.hosts(strays)}"
-        raise DaskSlurmError(cause, "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones")
+        raise DaskSlurmError(
+            cause, "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones"
+        )
     # Where all else ties, take the network that needs no router.
-    return sorted(networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True)
+    return sorted(
+        networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True
+    )
 
 
 def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], forced: bool) -> Interface | None:
@@ -106,3 +111,15 @@ def published(head: NodeFacts, network: Network, local: bool) -> Interface:
     named = [one for one in outward if one.address in head.name_addresses]
     ordinary = [one for one in outward if one.kind not in _FABRICS and not one.name.startswith(_FABRIC_NAMES)]
     return (named or ordinary or [network.head])[0]
+
+
+def passed_over(nodes: Sequence[NodeFacts], chosen: Network, wanted: str | None) -> list[str]:
+    """A warning where a faster network is lost because some nodes are not on it."""
+    usable = _usable(nodes)
+    having = {name for name, pool in usable.items() if any(_rank(one) > chosen.rank for one in pool)}
+    if wanted or len(nodes) == 1 or len(having) in (0, len(nodes)):
+        return []
+    names = {one.name for name in having for one in usable[name] if _rank(one) > chosen.rank}
+    if names <= {member.name for member in chosen.members.values()}:
+        return []
+    return [f"using a slower network, as {text.hosts(usable.keys() - having)} cannot join {min(names)}"]

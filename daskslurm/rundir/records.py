@@ -25,6 +25,7 @@ class Request:
     node_memory: dict[str, int] = field(default_factory=dict)
     node_gpus: dict[str, int] = field(default_factory=dict)
     job_variables: dict[str, str] = field(default_factory=dict)
+    login: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Ready:
     transport: str
     seconds: float
     dashboard_path: str = "/status"
+    login: str = ""
 
     def dashboard_link(self, token: bool = True, host: str = "") -> str:
         host = host or self.address.partition("://")[2].rpartition(":")[0]

@@ -23,7 +23,9 @@ def _content(path: Path) -> str | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise DaskSlurmError(f"cannot use {text.path(path)} as the scheduler file: {error.strerror}", _ANOTHER) from None
+        raise DaskSlurmError(
+            f"cannot use {text.path(path)} as the scheduler file: {error.strerror}", _ANOTHER
+        ) from None
 
 
 def _parsed(content: str | None) -> dict[str, Any]:
@@ -51,7 +53,9 @@ def clear(path: Path) -> None:
         if not any(start.startswith(opening) or opening.startswith(start) for opening in _OPENINGS):
             raise DaskSlurmError(f"{shown} exists and is not a scheduler file", _ANOTHER)
         if _answers(address := str(_parsed(content).get("address", ""))):
-            raise DaskSlurmError(f"{shown} belongs to a live cluster at {address}", f"stop that one, or {_ANOTHER}")
+            raise DaskSlurmError(
+                f"{shown} belongs to a live cluster at {address}", f"stop that one, or {_ANOTHER}"
+            )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)

@@ -25,7 +25,9 @@ class _Forbidden(_Handler):
 
 
 def _without_token(request: httputil.HTTPServerRequest) -> str:
-    query = urlencode({name: value for name, value in request.query_arguments.items() if name != "token"}, True)
+    query = urlencode(
+        {name: value for name, value in request.query_arguments.items() if name != "token"}, True
+    )
     return "/" + request.path.lstrip("/\\") + (f"?{query}" if query else "")
 
 
@@ -89,7 +91,9 @@ def install(scheduler: Scheduler, token: str, prefix: str, with_pages: bool) -> 
             if not (in_link or is_token(header.encode()) or is_token(remembered.encode())):
                 return application.get_handler_delegate(request, _Forbidden)
             if in_link and request.method == "GET" and "text/html" in request.headers.get("Accept", ""):
-                return application.get_handler_delegate(request, _Remember, {"cookie": cookie, "token": token})
+                return application.get_handler_delegate(
+                    request, _Remember, {"cookie": cookie, "token": token}
+                )
         handler = route(request, **kwargs)
         if pages.pending and issubclass(handler.handler_class, web.ErrorHandler):
             return application.get_handler_delegate(request, _Loading, {"pages": pages})

@@ -60,7 +60,11 @@ class WatchedNanny(Nanny):
 
     def _on_worker_exit_sync(self, exitcode: int) -> None:
         dismissed, self._dismissed = self._dismissed, False
-        if exitcode and not dismissed and self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init):
+        if (
+            exitcode
+            and not dismissed
+            and self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init)
+        ):
             self._count_death(exitcode)
         super()._on_worker_exit_sync(exitcode)
 
@@ -73,7 +77,9 @@ class WatchedNanny(Nanny):
         if self.status != DaskStatus.running:
             self._give_up(DaskSlurmError(f"a worker {how} while it started", fix, Status.DIED))
         elif len(self._deaths) > MOST_DEATHS and self._deaths[-1] - self._deaths[0] < DEATH_WINDOW:
-            cause = f"a worker died {len(self._deaths)} times within {DEATH_WINDOW / 60:g} minutes; last it {how}"
+            cause = (
+                f"a worker died {len(self._deaths)} times within {DEATH_WINDOW / 60:g} minutes; last it {how}"
+            )
             self._give_up(DaskSlurmError(cause, fix, Status.DIED))
         else:
             self.agent.send("restarted", worker=self.name, how=how, code=exitcode)
@@ -97,13 +103,19 @@ class Usage:
                     self._cpu[pid] = sum(psutil.Process(pid).cpu_times()[:4])
 
     async def keep_sampling(self) -> None:
+        self.sample()
+        self._cpu[0] = -sum(self._cpu.values())  # starting up is no part of the work
         while True:
             self.sample()
             await asyncio.sleep(_SAMPLE_EVERY)
 
     def figures(self) -> dict[str, float]:
         self.sample()
-        return {"cpu_seconds": sum(self._cpu.values()), "peak_memory": self._peak[1], "memory_limit": self._peak[2]}
+        return {
+            "cpu_seconds": sum(self._cpu.values()),
+            "peak_memory": self._peak[1],
+            "memory_limit": self._peak[2],
+        }
 
 
 def _make(shape: WorkerShape, scheduler: str, spec: Spec, security: Security) -> WatchedNanny:
@@ -152,5 +164,7 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     next(wait for wait in waits if wait.done()).result()
     agent.send("usage", **usage.figures())
-    closing = [asyncio.create_task(nanny.close(_CLOSE_DEADLINE, "the cluster is stopping")) for nanny in nannies]
+    closing = [
+        asyncio.create_task(nanny.close(_CLOSE_DEADLINE, "the cluster is stopping")) for nanny in nannies
+    ]
     await asyncio.wait(closing, timeout=_CLOSE_DEADLINE + 0.5)

@@ -13,7 +13,12 @@ from daskslurm.runtime.spec import SCHEDULER, WORKERS, Spec
 
 _CUDA_NOT_INITIALIZED = 3
 # Dask imports these on first use, which would be once in each worker.
-_LATE = ("distributed.shuffle._worker_plugin", "distributed.spill", "distributed.protocol.numpy", "numpy.random")
+_LATE = (
+    "distributed.shuffle._worker_plugin",
+    "distributed.spill",
+    "distributed.protocol.numpy",
+    "numpy.random",
+)
 
 
 def load(spec: Spec) -> None:

@@ -77,8 +77,12 @@ class Service:
                     scheduler.idle_since, scheduler.idle_timeout = None, message["idle_timeout"]
                 await self._watch()
             case "drop":
-                for address in [scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases]:
-                    await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)
+                for address in [
+                    scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases
+                ]:
+                    await scheduler.remove_worker(
+                        address, stimulus_id=f"node-lost-{time.time()}", expected=True
+                    )
             case "snapshot":
                 workers = scheduler.workers.values()
                 self._agent.send(
@@ -140,7 +144,9 @@ class Service:
 
 async def serve(spec: Spec, agent: Link, security: Security) -> None:
     hosts = list(dict.fromkeys([spec.shared.published_address, spec.node.address]))
-    options = {"port": [0] * len(hosts), "dashboard_address": f"{hosts[0]}:0"} | spec.children[SCHEDULER].options
+    options = {"port": [0] * len(hosts), "dashboard_address": f"{hosts[0]}:0"} | spec.children[
+        SCHEDULER
+    ].options
     if not isinstance(options["port"], list):
         options["port"] = [options["port"]] * len(hosts)
     pages = options.pop("dashboard", True)
@@ -174,4 +180,6 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         service.spawn(service.handle(message))
     agent.send("usage", **service.usage())
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE)
+        await asyncio.wait_for(
+            asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE
+        )

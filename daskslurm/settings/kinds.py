@@ -121,7 +121,7 @@ def _path(value: object) -> str:
 
 def _slurm_time(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError("write it as text, in quotes: \"1:00:00\" (sbatch takes a bare number for minutes)")
+        raise ValueError('write it as text, in quotes: "1:00:00" (sbatch takes a bare number for minutes)')
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", _word(value)):
         raise ValueError("use one of Slurm's forms, such as 30, 1:00:00 or 2-12:00:00")
     return value.strip()
@@ -165,7 +165,9 @@ def _pairs(value: object, convert: Callable[[str], Any]) -> dict[str, Any]:
         try:
             return dict(json.loads(json.dumps(dict(value))))
         except (TypeError, ValueError):
-            raise ValueError("use only text, numbers, booleans, lists and mappings; put dates in quotes") from None
+            raise ValueError(
+                "use only text, numbers, booleans, lists and mappings; put dates in quotes"
+            ) from None
     pairs = {}
     for item in value if isinstance(value, list | tuple) else [value]:
         key, equals, typed = str(item).partition("=")

@@ -23,6 +23,7 @@ class Job:
     id: str
     uid: int
     state: str
+    reason: str
     start: float | None
     end: float | None
     preempted: bool
@@ -60,6 +61,7 @@ def parse(job_id: str, shown: str) -> Job | None:
         id=job_id,
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
         state=_find(r"JobState=(\S+)", first),
+        reason=_find(r"Reason=(\S+)", first),
         start=float(start) if start else None,
         end=float(end) if end and _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT else None,
         preempted=bool(_find(r"\bPreemptTime=(\d+)", first)),
@@ -77,8 +79,13 @@ def _find(pattern: str, block: str) -> str:
 
 def _shares(block: str) -> dict[str, Share]:
     shares = {}
-    for nodes, memory, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES=(.*)$", block, re.MULTILINE):
-        gpus = sum(int(count) for count in re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?[:=](\d+)(?=[(,]|$)", gres))
+    for nodes, memory, gres in re.findall(
+        r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES=(.*)$", block, re.MULTILINE
+    ):
+        gpus = sum(
+            int(count)
+            for count in re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?[:=](\d+)(?=[(,]|$)", gres)
+        )
         shares.update(dict.fromkeys(task.expand(nodes), Share(int(memory) * task.MIB or None, gpus)))
     return shares
 

@@ -71,7 +71,9 @@ def expand(hostlist: str) -> list[str]:
     try:
         return list(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
     except NodeSetParseError:
-        raise DaskSlurmError(f"cannot read the host list {hostlist!r}", "write it as node[01-04,07]") from None
+        raise DaskSlurmError(
+            f"cannot read the host list {hostlist!r}", "write it as node[01-04,07]"
+        ) from None
 
 
 def job_id(environ: Mapping[str, str] = os.environ) -> str:
@@ -118,3 +120,7 @@ def without_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
     inherited = ("SLURM_", "SLURMD_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
     return {name: value for name, value in environ.items() if name in kept or not name.startswith(inherited)}
+
+
+def submit_host(environ: Mapping[str, str] = os.environ) -> str:
+    return environ.get("SLURM_SUBMIT_HOST", "")

@@ -1,0 +1,49 @@
+"""Flags, made from the declared options."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+from daskslurm.settings import kinds
+from daskslurm.settings.options import OPTIONS, Option, flag
+
+F = TypeVar("F", bound=Callable[..., Any])
+# Words after the first one that is no flag belong to the command.
+TAKES_COMMAND = {"allow_interspersed_args": False}
+
+
+def _decorator(name: str, option: Option) -> Callable[[F], F]:
+    names = [flag(name), *filter(None, [option.short])]
+    help = option.help + (f"  [default: {option.shown_default}]" if option.shown_default else "")
+    if option.kind is kinds.BOOLEAN:
+        return click.option(*names, name, is_flag=True, default=None, help=help)
+
+    def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
+
+        if option.kind is kinds.PATH:
+            return [CompletionItem(typed, type="file")]
+        return [choice for choice in option.kind.choices if choice.startswith(typed)]
+
+    kind = option.kind
+    return click.option(
+        *names, name, metavar=kind.metavar, multiple=kind.repeats, help=help, shell_complete=complete
+    )
+
+
+def add(names: Iterable[str]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for name in reversed(list(names)):
+            function = _decorator(name, OPTIONS[name])(function)
+        return function
+
+    return decorate
+
+
+def of(verb: str) -> list[str]:
+    return [name for name, option in OPTIONS.items() if option.verb == verb]
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None and value != ()}

@@ -1,0 +1,1 @@
+"""The launcher, the agents and the head: starting, watching and stopping a cluster."""

@@ -1,0 +1,38 @@
+"""What is left to do once the agents have stopped."""
+
+import time
+from contextlib import suppress
+
+from daskslurm.errors import DaskSlurmError
+from daskslurm.rundir import scheduler_file
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Failure, Outcome, Progress, Ready
+from daskslurm.slurm import job
+from daskslurm.supervise import logs, report
+
+
+def record(run: RunDirectory, outcome: Outcome) -> Outcome:
+    """For a head that could not. Agents that still wait for the head see the record, and stop."""
+    with suppress(DaskSlurmError):
+        if ready := run.read(Ready):
+            scheduler_file.withdraw(ready)
+        run.write(outcome)
+    return outcome
+
+
+def in_place_of_head(run: RunDirectory, host: str, error: DaskSlurmError) -> Outcome:
+    progress = run.read(Progress)
+    phase = progress.phase if progress else report.JOINING
+    failure = Failure(host, phase, error.cause, error.fix, error.status, tail=logs.tail(run.log(host)))
+    return record(run, Outcome(error.status, error.cause, time.time(), (failure,)))
+
+
+def conclude(run: RunDirectory, outcome: Outcome) -> int:
+    """Print the last lines of the job log, and return the exit status."""
+    logs.say(*report.closing_lines(outcome, run))
+    if outcome.requeue:
+        try:
+            job.requeue(run.job.id)
+        except DaskSlurmError as error:
+            logs.say(f"the job was not requeued: {error.cause}; submit it as a batch job with --requeue")
+    return outcome.status

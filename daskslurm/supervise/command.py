@@ -1,0 +1,68 @@
+"""The user's command."""
+
+import asyncio
+import os
+import shutil
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from daskslurm.errors import DaskSlurmError, Status
+
+# Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
+_TERM_DEADLINE = 5.0
+
+
+def check(argv: Sequence[str], search_path: str | None) -> None:
+    name = argv[0]
+    if shutil.which(name, path=search_path):
+        return
+    if os.path.exists(name):
+        fix = (
+            f"run it as `python {name}`" if name.endswith(".py") else f"`chmod +x` it, and run it as ./{name}"
+        )
+        status = Status.NOT_EXECUTABLE if "/" in name else Status.NOT_FOUND
+        raise DaskSlurmError(f"the command {name!r} cannot be executed", fix, status)
+    fix = "check its spelling, and activate its environment before daskslurm starts"
+    raise DaskSlurmError(f"the command {name!r} was not found", fix, Status.NOT_FOUND)
+
+
+class Command:
+    def __init__(self, guard: Callable[[int], None]) -> None:
+        self._guard = guard
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def run(self, argv: Sequence[str], environ: dict[str, str]) -> int:
+        try:
+            process = await asyncio.create_subprocess_exec(*argv, env=environ, start_new_session=True)
+        except OSError as error:
+            cause = f"the command {argv[0]!r} cannot be executed: {error.strerror}"
+            status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
+            raise DaskSlurmError(
+                cause, "check its first line, which must name an interpreter", status
+            ) from None
+        self._process = process
+        self._guard(process.pid)
+        with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
+            Path(f"/proc/{process.pid}/oom_score_adj").write_text("300")
+        return await process.wait()
+
+    async def stop(self) -> bool:
+        """End it and whatever it left running. Returns whether it ignored TERM."""
+        if not (process := self._process):
+            return False
+        self._signal(process.pid, signal.SIGTERM)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _TERM_DEADLINE)
+        ignored = process.returncode is None
+        self._signal(process.pid, signal.SIGKILL)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), 1)
+        self._guard(0)
+        return ignored
+
+    @staticmethod
+    def _signal(group: int, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)

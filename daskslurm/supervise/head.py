@@ -1,0 +1,259 @@
+"""The first node's agent decides: ready, failed or done."""
+
+import asyncio
+import os
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from daskslurm import codec, text
+from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.link import Link, Message
+from daskslurm.plan import describe
+from daskslurm.plan.model import Plan, Refusal
+from daskslurm.rundir import scheduler_file
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Failure, Outcome, Progress, Ready, Request
+from daskslurm.settings.options import Settings
+from daskslurm.supervise import command, environment, greeting, joining, logs, report, roster, signals
+from daskslurm.supervise.agent import MORE_MEMORY, Agent
+from daskslurm.supervise.clock import Clock
+from daskslurm.supervise.meeting import Meeting
+from daskslurm.supervise.startup import Abandoned, Startup, Survey
+from daskslurm.supervise.tasks import Background
+from daskslurm.supervise.verdict import Verdict
+from daskslurm.supervise.winding_up import WindingUp
+
+# Slurm signals a job's nodes one after another. A node signalled longer ago than this was signalled alone.
+_SIGNAL_SPREAD = 2.0
+_MOST_RESTART_LINES = 10
+
+
+class Head:
+    def __init__(self, run: RunDirectory, request: Request, name: str, agent: Agent) -> None:
+        self._run = run
+        self._request = request
+        self._settings = settings = codec.load(Settings, request.settings)
+        self._name = name
+        self._agent = agent
+        self._verdict = Verdict()
+        self._background = Background(self._own_failure)
+        self.meeting = Meeting(joining.run_name(run), request.nodes, settings.node_timeout, self, self._visit)
+        self._roster = roster.Roster(run, settings, name, self.meeting, self._verdict, self._remove_workers)
+        self._startup = Startup(request, settings, name, self.meeting, self._roster, self._moved)
+        self._clock = Clock(run, request, settings.grace, in_slurm=not settings.local)
+        self._command = command.Command(agent.children.guard)
+        self._end = WindingUp(run, request, settings, name)
+        self._plan: Plan | None = None
+        self._restarts: Counter[str] = Counter()
+        self._stop_signal_at = -_SIGNAL_SPREAD * 2
+        self._progress_due = False
+        self.launcher: Link | None = None
+        self.launcher_died = False
+
+    async def conduct(self) -> Outcome:
+        self._moved()
+        self._background.start(self._clock.watch())
+        self._background.start(self._work())
+        status, reason = await self._verdict.wait()
+        self._background.cancel()
+        self._roster.phase = report.STOPPING
+        if self.launcher:
+            self.launcher.send("stopping")
+        return await self._end.wind_up(status, reason, self._verdict.failures, self._command, self.meeting)
+
+    async def _work(self) -> None:
+        request, settings, startup = self._request, self._settings, self._startup
+        published = Path(os.path.expandvars(settings.scheduler_file or "") or self._run.job.scheduler_file)
+        if request.purpose == "up" and not settings.dry_run:
+            scheduler_file.clear(published)
+            if request.command:
+                command.check(request.command, settings.env.get("PATH"))
+        with suppress(Abandoned):
+            await startup.meet()
+            if request.purpose != "up":
+                await self._examine()
+                return
+            self._plan = self._end.plan = plan = await startup.make_plan()
+            overview = describe.overview(plan, startup.warnings, most=10**6 if settings.dry_run else 6)
+            if settings.dry_run:
+                self._end.lines += [*overview, *describe.roles(plan)]
+                self._verdict.end(Status.OK, "dry run")
+                return
+            logs.say(f"job {request.job}: {overview[0]}", *overview[1:])
+            await self._serve(plan, published)
+
+    async def _examine(self) -> None:
+        startup, network, problem, transport, rates = self._startup, None, "", "", {}
+        try:
+            network = await startup.find_network()
+        except Refusal as refusal:
+            problem = str(refusal)
+        self._run.write(Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings)))
+        if self._request.purpose == "bandwidth":
+            self._plan = plan = await startup.make_plan()
+            await startup.start(plan)
+            transport = (await startup.prove(plan)).transport
+            rates = await startup.measure(plan)
+            self._run.write(
+                Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings), transport, rates)
+            )
+        self._verdict.end(Status.OK, "examined")
+
+    async def _serve(self, plan: Plan, published: Path) -> None:
+        request, startup = self._request, self._startup
+        listening = await startup.start(plan)
+        proof = await startup.prove(plan)
+        if self._verdict.reached:
+            return
+        ready = Ready(
+            address=listening["address"],
+            scheduler_id=listening["id"],
+            scheduler_file=str(published),
+            head=self._name,
+            dashboard_port=listening["dashboard_port"],
+            dashboard_path=listening["dashboard_path"],
+            token=startup.token,
+            login=request.login,
+            transport=proof.transport,
+            seconds=round(max(0, time.time() - request.created), 2),
+        )
+        self._run.write(ready)  # first, so that whoever is left can withdraw the scheduler file
+        self._end.mark_ready(ready)
+        scheduler_file.publish(ready)
+        self._roster.phase = report.RUNNING
+        self._write_progress()
+        startup.tell_scheduler("ready", idle_timeout=self._settings.idle_timeout)
+        logs.say(*(f"WARNING: {warning}" for warning in text.few(proof.warnings, 3)))
+        logs.say(*greeting.ready_lines(ready, self._progress(), request.job, serving=not request.command))
+        if request.command:
+            link = ready.dashboard_link().replace("{", "{{").replace("}", "}}")
+            config = {"scheduler-address": listening["fast_address"], "distributed.dashboard.link": link}
+            environ = environment.for_role(plan.command_role, self._run, request, config)
+            environ["DASK_SCHEDULER_ADDRESS"] = listening["fast_address"]
+            self._command_ended(await self._command.run(request.command, environ))
+
+    def _command_ended(self, code: int) -> None:
+        status = code if code >= 0 else 128 - code
+        if oom := self._agent.out_of_memory(code):
+            self._verdict.fail(Failure(self._name, report.RUNNING, f"the command {oom}", MORE_MEMORY, status))
+        elif code == Status.OK:
+            self._verdict.end(status, "the command succeeded")
+        else:  # it may only have been the first to notice that the cluster broke
+            cause = f"the command {text.ending(code)}"
+            self._verdict.fail(
+                Failure(self._name, report.RUNNING, cause, "see its output above", status, True)
+            )
+            self._end.command_status = status
+
+    def _own_failure(self, error: DaskSlurmError) -> None:
+        self._roster.blame({self._name: error})
+
+    def heard(self, node: str, message: Message) -> None:
+        match message["kind"]:
+            case "failed":
+                error = DaskSlurmError(message["cause"], message["fix"], message["status"])
+                self._roster.blame({node: error}, tail=message["tail"])
+            case "restarted":
+                self._note_restart(node, message["worker"], message["how"])
+            case "signalled":
+                self._background.start(self._node_signalled(node, message["number"]))
+            case "closed" if message["idle"]:
+                self._verdict.end(Status.OK, f"idle for {text.duration(self._settings.idle_timeout or 0)}")
+            case "closed" if not self._request.command or self._roster.phase != report.RUNNING:
+                self._verdict.end(Status.OK, "a client shut the cluster down")
+            case "facts" | "started":
+                self._moved()
+
+    def lost(self, node: str, silent: bool, on_fast_network: bool) -> None:
+        self._roster.lost(node, silent, self._plan.network if on_fast_network and self._plan else "")
+
+    def _note_restart(self, node: str, worker: str, how: str) -> None:
+        if self._verdict.reached:
+            return
+        self._restarts[worker] += 1
+        if "out of memory" in how:
+            self._end.explanations[f"{node}: a worker {how}; {MORE_MEMORY}"] = None
+        if self._restarts.total() <= _MOST_RESTART_LINES:
+            more = "; further restarts go to the node logs" * (self._restarts.total() == _MOST_RESTART_LINES)
+            logs.say(f"worker {worker} {how}; restarting it{more}")
+
+    def _remove_workers(self, node: str) -> None:
+        if self._plan and node in self._plan.nodes:
+            self._startup.tell_scheduler(
+                "drop", workers=[worker.name for worker in self._plan.nodes[node].workers]
+            )
+        self._moved()
+
+    def signalled(self, number: int) -> None:
+        if number in signals.WARNINGS:
+            self._clock.warn_for_good(f"{signal.Signals(number).name} was received")
+            return
+        repeated = time.monotonic() - self._stop_signal_at < _SIGNAL_SPREAD
+        self._stop_signal_at = time.monotonic()
+        if number == signal.SIGINT:
+            self._verdict.end(Status.INTERRUPTED, "interrupted")
+        elif not repeated:
+            self._verdict.hold(self._clock.explain_term())
+
+    async def _node_signalled(self, node: str, number: int) -> None:
+        if number in signals.WARNINGS:
+            self.signalled(number)
+            return
+        await asyncio.sleep(_SIGNAL_SPREAD)
+        if time.monotonic() - self._stop_signal_at > 2 * _SIGNAL_SPREAD:
+            self._roster.signalled(node, number)
+
+    def _progress(self) -> Progress:
+        present, started = self.meeting.expected, self.meeting.replies["started"]
+        workers = {name: len(node.workers) for name, node in self._plan.nodes.items()} if self._plan else {}
+        return Progress(
+            phase=self._roster.phase,
+            nodes=len(self.meeting.replies["facts"]),
+            expected_nodes=len(present),
+            workers=sum(workers.get(name, 0) for name in started),
+            expected_workers=sum(workers.get(name, 0) for name in present),
+            mode=self._plan.shared.mode if self._plan else self._settings.mode,
+        )
+
+    def _moved(self) -> None:
+        if not self._progress_due:  # a few writes a second, however many nodes there are
+            self._progress_due = True
+            asyncio.get_running_loop().call_later(0.25, self._write_progress)
+
+    def _write_progress(self) -> None:
+        self._progress_due = False
+        with suppress(DaskSlurmError):  # only a display depends on it; a full disk is reported at the end
+            self._run.write(self._progress())
+
+    async def _visit(self, link: Link, hello: Message) -> None:
+        if hello["kind"] == "launcher":
+            await self._hear_launcher(link)
+            return
+        if hello["kind"] == "down":
+            self._verdict.end(Status.OK, "stopped by `daskslurm down`")
+        snapshot: Message = {}
+        if hello["kind"] == "status" and self._roster.phase == report.RUNNING:
+            self.meeting.replies["snapshot"].clear()
+            self._startup.tell_scheduler("snapshot")
+            with suppress(TimeoutError):
+                snapshot = await asyncio.wait_for(self.meeting.from_one(self._name, "snapshot"), 2)
+        link.send("answer", snapshot=snapshot, restarts=self._restarts.total(), lost=self._roster.dropped)
+        await link.flush_and_close()
+
+    async def _hear_launcher(self, link: Link) -> None:
+        self.launcher = link
+        # A launcher on a login node may be stopped with Ctrl-Z, so its silence means nothing.
+        link.keep_alive(self._settings.node_timeout, expect_beats=False)
+        async for message in link:
+            if message["kind"] == "signal":
+                self.signalled(message["number"])
+            elif message["kind"] == "ended":
+                # A node that has joined is missed by its own link.
+                absent = [node for node in message["nodes"] if node not in self.meeting.replies["facts"]]
+                self._roster.blame(dict.fromkeys(absent, roster.task_ended(message["how"], joined=False)))
+        self.launcher, self.launcher_died = None, True
+        fix = "keep `daskslurm up` running, and start it with `exec` in a batch script"
+        self._own_failure(DaskSlurmError("the launcher died", fix, Status.DIED))

@@ -1,0 +1,15 @@
+#!/bin/bash
+# A Dask cluster of GPU workers, over NVLink inside a node and TCP between nodes.
+#   sbatch -N1 --gpus-per-node=8 sbatch/nvlink.sh python job.py   # run a script, then release the nodes
+#   sbatch -N1 --gpus-per-node=8 sbatch/nvlink.sh                 # keep a cluster up for notebooks
+#SBATCH --job-name=daskslurm
+#SBATCH --nodes=2
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=01:00:00
+#SBATCH --open-mode=append
+
+# Activate the environment that has daskslurm here, unless you submit from within it:
+#   source ~/venvs/dask/bin/activate
+
+exec daskslurm up --mode nvlink -- "$@"
