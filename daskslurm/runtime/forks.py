@@ -67,6 +67,7 @@ class _Popen(popen_forkserver.Popen):
 
 class _Process(process.BaseProcess):
     _Popen = staticmethod(_Popen)
+    _start_method = "spawn"  # for processes that tasks start, as in any other Dask worker
 
 
 class PipeQueue:

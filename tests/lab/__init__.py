@@ -1,0 +1,1 @@
+"""Real clusters on one machine, for the tests and the benchmarks."""
