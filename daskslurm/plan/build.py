@@ -26,6 +26,9 @@ def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) 
     for_workers = Role(settings.worker_env, settings.worker_set, settings.worker_option)
     for_scheduler = Role(settings.scheduler_env, settings.scheduler_set, settings.scheduler_option)
 
+    def wiring(node: NodeFacts) -> Role:
+        return mode.network(node, network.members[node.name].name)
+
     def plan_node(node: NodeFacts) -> NodePlan:
         member = network.members[node.name]
         base = _process_env(node, head, shapes[node.name])
@@ -36,7 +39,7 @@ def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) 
             spill_parent=node.disk.path,
             ucx_libraries=node.ucx.libraries if mode.ucx else "",
             workers=shapes[node.name],
-            worker_role=_layer(base, mode.worker(node), everyone, for_workers),
+            worker_role=_layer(base, wiring(node), mode.worker(node), everyone, for_workers),
         )
 
     scheduler = mode.scheduler(head, sizing.scheduler_pool(head, settings, mode.ucx))
@@ -55,9 +58,9 @@ def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) 
         network=str(network),
         nodes=for_each(nodes, plan_node),
         scheduler_role=_layer(
-            _process_env(head, head, shapes[head.name]), scheduler, everyone, for_scheduler
+            _process_env(head, head, shapes[head.name]), wiring(head), scheduler, everyone, for_scheduler
         ),
-        command_role=_layer(Role({"PYTHONUNBUFFERED": "1"}), mode.command(head), everyone),
+        command_role=_layer(Role({"PYTHONUNBUFFERED": "1"}), wiring(head), mode.command(head), everyone),
         scheduler_alone=any(role.env or role.config for role in (for_workers, for_scheduler)),
         warnings=_warnings(nodes, mode, settings),
     )

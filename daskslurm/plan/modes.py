@@ -73,6 +73,13 @@ class Mode:
             )
             raise DaskSlurmError(cause, "ask for GPUs in the default compute mode, or use --mode tcp")
 
+    def network(self, node: NodeFacts, interface: str) -> Role:
+        """Where UCX has only TCP between nodes, it would spread it over every network, the slow ones too."""
+        may_use_rdma = not self.transports and node.ucx.verbs and any(port.active for port in node.ports)
+        if not self.ucx or may_use_rdma or "UCX_NET_DEVICES" in node.variables:
+            return Role()
+        return Role({"UCX_NET_DEVICES": interface.partition(":")[0]})
+
     def scheduler(self, node: NodeFacts, pool: int) -> Role:
         visible = node.gpus[0].id if self.ucx and node.gpus else ""
         role = self._role(node, pool)

@@ -28,6 +28,10 @@ def home() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get(HOME_VARIABLE) or "~/.daskslurm")))
 
 
+def cluster_names() -> list[str]:
+    return [name for name in store.listing(home()) if name != LOCAL]
+
+
 def is_job_id(name: str) -> bool:
     return bool(_JOB.fullmatch(name))
 

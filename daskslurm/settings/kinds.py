@@ -170,6 +170,9 @@ def _pairs(value: object, convert: Callable[[str], Any]) -> dict[str, Any]:
             ) from None
     pairs = {}
     for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(whole := literal(str(item)), dict):
+            pairs |= whole
+            continue
         key, equals, typed = str(item).partition("=")
         if not equals or not key.strip():
             raise ValueError(f"write {item!r} as KEY=VALUE")

@@ -1,5 +1,6 @@
 """One job, as the controller describes it."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Job:
     batch: bool
     restarts: int
     output: str
+    status: int  # of the batch script, as a shell would give it
     components: tuple[dict[str, Share], ...]  # several in a heterogeneous job
 
     @property
@@ -57,6 +59,7 @@ def parse(job_id: str, shown: str) -> Job | None:
     blocks.sort(key=lambda block: int(_find(r"HetJobOffset=(\d+)", block) or 0))
     first = blocks[0].partition("\n")[2]  # the line above ends in the job's name, which is free text
     start, end = (_find(rf"\b{name}Time=(\d+)\s", first) for name in ("Start", "End"))
+    code, _, killer = _find(r"\sExitCode=(\d+:\d+)", first).partition(":")
     return Job(
         id=job_id,
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
@@ -68,6 +71,7 @@ def parse(job_id: str, shown: str) -> Job | None:
         batch=_find(r"BatchFlag=(\d+)", first) not in ("", "0"),
         restarts=int(_find(r"Restarts=(\d+)", first) or 0),
         output=_find(r"^\s+StdOut=(.*)$", first),
+        status=int(code or 0) or (128 + int(killer) if killer not in ("", "0") else 0),
         components=tuple(map(_shares, blocks)),
     )
 
@@ -108,6 +112,7 @@ def running(job_id: str) -> Job:
     return job
 
 
+@functools.cache
 def cluster_name() -> str:
     if name := task.cluster_name():
         return name

@@ -76,8 +76,14 @@ class Host:
         log = self.directory / "init.log"
         with log.open("w") as stream:
             argv = self._in_cgroups([*unshare, self.name, self.directory, self._etc, *controllers])
-            outer = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True)
-        wait_until(lambda: (self.directory / "up").exists() or outer.poll() is not None, f"{self.name} to boot", pause=0.01)
+            outer = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
+            )
+        wait_until(
+            lambda: (self.directory / "up").exists() or outer.poll() is not None,
+            f"{self.name} to boot",
+            pause=0.01,
+        )
         if outer.returncode is not None:
             raise RuntimeError(f"{self.name} did not boot: {log.read_text()}")
         (self.directory / "pid").write_text(Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text())
@@ -98,7 +104,9 @@ class Host:
     def processes(self, uid):
         """Command lines, by pid inside the host."""
         rows = self.root("ps", "-ww", "-o", "pid=,stat=,args=", "-u", str(uid), check=False).splitlines()
-        return {int(pid): args for pid, state, args in (row.split(None, 2) for row in rows) if state[0] != "Z"}
+        return {
+            int(pid): args for pid, state, args in (row.split(None, 2) for row in rows) if state[0] != "Z"
+        }
 
     def halt(self):
         """Ending a host's first process ends all of them."""

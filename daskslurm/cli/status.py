@@ -1,0 +1,110 @@
+import json
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from daskslurm import text
+from daskslurm.cli import output
+
+if TYPE_CHECKING:
+    from daskslurm.supervise.lookup import Sighting
+
+_MOST_ENDED = 5
+
+
+@click.command("status")
+@click.argument("job", required=False)
+@click.option("--json", "as_json", is_flag=True, help="For scripts: a list of clusters, or one for JOB.")
+def command(job: str | None, as_json: bool) -> None:
+    """List your clusters, or show one in full.
+
+    \b
+    Example:
+      daskslurm status 4711
+    """
+    from daskslurm.supervise import lookup
+
+    if job:
+        found = lookup.find(job)
+        if as_json:
+            click.echo(json.dumps(_describe(found), indent=2))
+        else:
+            _show_one(found)
+        return
+    known = lookup.everything()
+    live = [one for one in known if one.live]
+    rows = [
+        _describe(one)
+        for one in live + [one for one in known if not one.live][: None if as_json else _MOST_ENDED]
+    ]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    elif rows:
+        output.table(("JOB", "STATE", "NODES", "WORKERS", "MODE", "TIME LEFT"), [_row(one) for one in rows])
+    else:
+        click.echo("You have no clusters. `daskslurm submit` starts one.")
+
+
+def _describe(found: "Sighting") -> dict[str, Any]:
+    from daskslurm.rundir.records import Progress, Submission
+    from daskslurm.supervise import control, lookup, waiting
+
+    run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
+    progress, submission = run.read(Progress) if run else None, found.job.read(Submission)
+    answer = control.ask(run, "status") if run and ready else None
+    snapshot = answer["snapshot"] if answer else {}
+    running = entry and entry.end and found.live and found.state != lookup.PENDING
+    detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
+    return {
+        "job": found.job.id,
+        "state": "unreachable" if ready and not answer else found.state,
+        "detail": detail,
+        "nodes": progress.nodes if progress else (entry.nodes or None) if entry else None,
+        "workers": snapshot.get("workers", progress.workers if progress else None),
+        "mode": progress.mode if progress else submission.mode if submission else None,
+        "seconds_left": max(0, round((entry.end or 0) - time.time())) if entry and running else None,
+        "transport": ready.transport if ready else None,
+        "scheduler_address": ready.address if ready else None,
+        "scheduler_file": ready.scheduler_file if ready else None,
+        "dashboard_link": ready.dashboard_link() if ready else None,
+        "memory_used": snapshot.get("memory_used"),
+        "memory_limit": snapshot.get("memory_limit"),
+        "restarts": answer["restarts"] if answer else None,
+        "lost_nodes": sorted(answer["lost"]) if answer else None,
+        "exit_status": outcome.status if outcome else None,
+        "run_directory": str(run.path) if run else None,
+    }
+
+
+def _row(one: dict[str, Any]) -> list[str]:
+    left = None if one["seconds_left"] is None else text.duration(one["seconds_left"])
+    cells = (one["job"], one["state"], one["nodes"], one["workers"], one["mode"], left)
+    return ["-" if cell is None else str(cell) for cell in cells]
+
+
+def _show_one(found: "Sighting") -> None:
+    from daskslurm.supervise import greeting
+
+    one = _describe(found)
+    job, state, nodes, workers, mode, left = _row(one)
+    limit = one["memory_limit"]
+    rows = {
+        "nodes": nodes,
+        "lost": text.hosts(one["lost_nodes"] or ()) or None,
+        "workers": workers,
+        "mode": mode,
+        "time left": left,
+        "transport": one["transport"],
+        "memory": f"{text.size(one['memory_used'])} of {text.size(limit)}" if limit else None,
+        "restarts": one["restarts"],
+        "exit": one["exit_status"],
+        "logs": one["run_directory"] and text.path(one["run_directory"]),
+        "scheduler": one["scheduler_address"],
+    }
+    click.echo(f"job {job}: {state}" + (f", {one['detail']}" if one["detail"] else ""))
+    for label, value in rows.items():
+        if value not in (None, "-"):
+            click.echo(f"  {label:<10} {value}")
+    if found.ready:
+        click.echo("\n".join(greeting.directions(found.ready, job, token=True)))

@@ -1,0 +1,120 @@
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from daskslurm.cli import flags, output
+
+if TYPE_CHECKING:
+    from daskslurm.supervise.lookup import Sighting
+
+_RELEASE_DEADLINE = 60.0
+
+
+@click.command("submit", context_settings=flags.TAKES_COMMAND)
+@flags.add([*flags.of("submit"), *(name for name in flags.of("up") if name != "local")])
+@click.option("--detach", is_flag=True, help="Print the job id and return at once.")
+@click.option(
+    "--print", "only_print", is_flag=True, help="Write the batch script to standard output instead."
+)
+@click.argument("argv", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
+def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any) -> int:
+    """Submit a cluster as a batch job.
+
+    With a command, show its output and return its status. Without one, return once the cluster is ready.
+    Ctrl-C cancels the job.
+
+    \b
+    Example:
+      daskslurm submit -N 4 -t 1:00:00 --exclusive --mem 0 -- python job.py
+    """
+    from daskslurm.settings.resolve import resolve
+    from daskslurm.slurm import commands, job
+    from daskslurm.supervise import submission
+
+    given = flags.given(values)
+    settings = resolve(given)
+    if only_print:
+        click.echo(submission.script(given, settings, argv), nl=False)
+        return 0
+    try:
+        submitted = submission.submit(given, settings, argv)
+    except commands.Rejected as refusal:
+        click.echo(refusal.cause, err=True)
+        return refusal.status
+    if detach:
+        click.echo(submitted.job.id)
+        return 0
+    output.say(f"submitted job {submitted.job.id}")
+    try:
+        appends = "--open-mode=append" in submission.directives(settings)
+        return _stream(submitted, appends) if argv or settings.dry_run else _greet(submitted)
+    except KeyboardInterrupt:
+        job.cancel(submitted.job.id)
+        output.say(f"cancelled job {submitted.job.id}")
+        raise
+
+
+def _greet(submitted: "Sighting") -> int:
+    from daskslurm.rundir.records import Progress
+    from daskslurm.supervise import greeting, waiting
+
+    # The queue takes as long as it takes; once the job runs, its own start time-out bounds the wait.
+    with output.progress(f"job {submitted.job.id}") as show:
+        now, ready = waiting.until_ready(submitted, math.inf, show)
+    assert now.run is not None
+    progress = now.run.read(Progress) or Progress("")
+    for line in greeting.ready_lines(ready, progress, now.job.id, serving=True, token=sys.stderr.isatty()):
+        output.say(line)
+    return 0
+
+
+class _JobLog:
+    """Copies what the job has written since the last look."""
+
+    def __init__(self, path: str, appends: bool) -> None:
+        self._path = Path(path)
+        before = self._path.stat() if self._path.is_file() else None
+        self._offset = before.st_size if before and appends else 0
+
+    def copy(self) -> None:
+        from daskslurm.rundir import store
+
+        if self._path.name not in store.listing(self._path.parent) or not self._path.is_file():
+            return
+        with self._path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < self._offset:  # a requeue began it anew
+                self._offset = 0
+            file.seek(self._offset)
+            while chunk := file.read(2**20):
+                self._offset += sys.stdout.buffer.write(chunk)
+        sys.stdout.flush()
+
+
+def _stream(submitted: "Sighting", appends: bool) -> int:
+    from daskslurm.errors import Status
+    from daskslurm.slurm import job
+    from daskslurm.supervise import lookup, waiting
+
+    job_id = submitted.job.id
+    log = _JobLog(job.own(job_id).output.replace("%j", job_id), appends)
+    sightings = waiting.follow(submitted)
+    with output.progress(f"job {job_id}") as show:
+        for now in sightings:
+            if now.state != lookup.PENDING:
+                break
+            show(waiting.describe(now))
+    while now.live:
+        log.copy()
+        now = next(sightings)
+    ended = waiting.until_released(job_id, _RELEASE_DEADLINE)
+    log.copy()
+    if now.outcome:
+        return now.outcome.status
+    output.say(waiting.why_gone(now).cause.partition("; its last line")[0])
+    return (ended.status if ended else 0) or (
+        Status.CANCELLED if ended and ended.state == "CANCELLED" else Status.DIED
+    )

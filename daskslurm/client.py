@@ -1,0 +1,55 @@
+"""What scripts and notebooks call."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from daskslurm.errors import DaskSlurmError, UsageError
+from daskslurm.rundir import paths
+from daskslurm.settings import kinds
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_CONNECT_DEADLINE = 30.0
+
+
+def ending() -> bool:
+    """Inside the command: is the job's time limit near, or has it been warned by a signal?"""
+    run = os.environ.get(paths.RUN_VARIABLE)
+    return bool(run and paths.RunDirectory(Path(run)).ending_flag.exists())
+
+
+def connect(
+    job: int | str | None = None, *, timeout: float | str = "10m", via: str | None = None
+) -> "Client":
+    """Wait until the cluster of `job` is ready, and return a client of it.
+
+    Leave `job` out if you have one live cluster. `via="localhost:PORT"` names the near end of a tunnel to the
+    scheduler. Raises `DaskSlurmError`, with the root cause if the cluster has failed.
+    """
+    from daskslurm.runtime import guard
+    from daskslurm.runtime.linked_client import LinkedClient
+    from daskslurm.supervise import lookup, waiting
+
+    try:
+        seconds = kinds.TIMEOUT.parse(timeout)
+    except ValueError as error:
+        raise UsageError(f"bad value {timeout!r} for timeout", str(error)) from None
+    if via is not None and not via.rpartition(":")[2].isdigit():
+        raise UsageError(f"bad value {via!r} for via", 'use "localhost:PORT"')
+    now, ready = waiting.until_ready(lookup.find(job), seconds)
+    scheme, _, location = ready.address.partition("://")
+    if via:
+        guard.tunnels[via] = location
+    options: dict[str, Any] = {"timeout": min(max(seconds, 2), _CONNECT_DEADLINE)}
+    try:
+        client = LinkedClient(f"{scheme}://{via or location}", **options)
+    except OSError as error:
+        if not (now := lookup.find(now.job.id)).live:
+            raise waiting.why_gone(now) from None
+        fix = f"forward a port to it with `ssh -L PORT:{location} LOGIN_NODE`, and pass via='localhost:PORT'"
+        cause = f"cannot connect to the scheduler at {via or location}: {error}"
+        raise DaskSlurmError(cause, "" if "daskslurm: " in str(error) else fix) from None
+    client.link = ready.dashboard_link()
+    return client

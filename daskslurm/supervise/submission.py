@@ -1,0 +1,94 @@
+"""`up` as a batch job."""
+
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from daskslurm.errors import UsageError
+from daskslurm.rundir import paths
+from daskslurm.rundir.paths import JobDirectory
+from daskslurm.rundir.records import Submission
+from daskslurm.settings import kinds
+from daskslurm.settings.options import OPTIONS, Settings, flag
+from daskslurm.slurm import batch, commands
+from daskslurm.slurm import job as slurm_job
+from daskslurm.slurm.queue import Entry
+from daskslurm.supervise import logs, lookup
+from daskslurm.supervise.lookup import Sighting
+
+
+def directives(settings: Settings) -> list[str]:
+    values = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.directive}
+    asked = [
+        flag(name) if value is True else f"{flag(name)}={value}" for name, value in values.items() if value
+    ]
+    # Without these, a site's defaults may refuse the requeue, or wipe the first run's log.
+    implied = ["--requeue", "--open-mode=append"] * bool(settings.max_requeues) + ["--no-kill"] * bool(
+        settings.min_nodes
+    )
+    for argument in settings.sbatch_arg:
+        if not argument.startswith("-"):
+            raise UsageError(
+                f"the sbatch argument {argument!r} is no option", "write it as --sbatch-arg=--name=value"
+            )
+    return [*asked, *implied, *settings.sbatch_arg]
+
+
+def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
+    """Only what was given: the job reads the same config files and variables."""
+    flags = []
+    for name, value in given.items():
+        option = OPTIONS[name]
+        if option.verb != "up" or value is None:
+            continue
+        if option.kind is kinds.BOOLEAN:
+            flags += [flag(name)] * getattr(settings, name)
+        elif option.kind is kinds.PATH:
+            flags.append(f"{flag(name)}={getattr(settings, name)}")
+        else:
+            items = value if isinstance(value, list | tuple) else [value]
+            flags += [
+                f"{flag(name)}={json.dumps(item) if isinstance(item, Mapping) else item}" for item in items
+            ]
+    return flags
+
+
+def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> str:
+    if settings.local:
+        raise UsageError("a submitted job cannot be local", "use `daskslurm up --local`")
+    argv = [
+        sys.executable,
+        "-P",
+        "-m",
+        "daskslurm",
+        "up",
+        *_flags(given, settings),
+        *["--"] * bool(command),
+        *command,
+    ]
+    home = [f"export {paths.HOME_VARIABLE}={shlex.quote(str(paths.home()))}"] * (
+        paths.HOME_VARIABLE in os.environ
+    )
+    return batch.script(directives(settings), [*home, *settings.setup], argv)
+
+
+def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> Sighting:
+    content = script(given, settings, command)
+    commands.require("sbatch")
+    cluster = slurm_job.cluster_name()
+    lookup.everything()  # prunes, and fails before a job exists if the controller is away
+    submitted = batch.submit(content, directives(settings))
+    if submitted.remarks:
+        logs.write(submitted.remarks)
+    job = JobDirectory.of(cluster, submitted.job)
+    try:
+        job.create()
+        job.write(Submission(time.time(), settings.mode))
+    except BaseException:
+        slurm_job.cancel(job.id)
+        raise
+    return Sighting(job, lookup.PENDING, Entry(job.id, "PENDING", 0, None, None, "None"))
