@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from daskslurm.errors import DaskSlurmError, UsageError
 from daskslurm.rundir import paths
@@ -20,9 +20,7 @@ def ending() -> bool:
     return bool(run and paths.RunDirectory(Path(run)).ending_flag.exists())
 
 
-def connect(
-    job: int | str | None = None, *, timeout: float | str = "10m", via: str | None = None
-) -> "Client":
+def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: str | None = None) -> "Client":
     """Wait until the cluster of `job` is ready, and return a client of it.
 
     Leave `job` out if you have one live cluster. `via="localhost:PORT"` names the near end of a tunnel to the
@@ -42,14 +40,12 @@ def connect(
     scheme, _, location = ready.address.partition("://")
     if via:
         guard.tunnels[via] = location
-    options: dict[str, Any] = {"timeout": min(max(seconds, 2), _CONNECT_DEADLINE)}
+    deadline = min(max(seconds, 2), _CONNECT_DEADLINE)
     try:
-        client = LinkedClient(f"{scheme}://{via or location}", **options)
+        return LinkedClient(f"{scheme}://{via or location}", ready.dashboard_link(), deadline)
     except OSError as error:
         if not (now := lookup.find(now.job.id)).live:
             raise waiting.why_gone(now) from None
         fix = f"forward a port to it with `ssh -L PORT:{location} LOGIN_NODE`, and pass via='localhost:PORT'"
         cause = f"cannot connect to the scheduler at {via or location}: {error}"
         raise DaskSlurmError(cause, "" if "daskslurm: " in str(error) else fix) from None
-    client.link = ready.dashboard_link()
-    return client

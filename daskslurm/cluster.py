@@ -120,9 +120,7 @@ class Cluster(_Done):
         link = html.escape(self.dashboard_link)
         cells["dashboard"] = f'<a href="{link}" target="_blank">{link.partition("?")[0]}</a>'
         left = 'style="text-align: left"'
-        rows = "".join(
-            f"<tr><th {left}>{name}</th><td {left}>{value}</td></tr>" for name, value in cells.items()
-        )
+        rows = "".join(f"<tr><th {left}>{name}</th><td {left}>{value}</td></tr>" for name, value in cells.items())
         return f"<div><h3>daskslurm.Cluster</h3><table>{rows}</table></div>"
 
 

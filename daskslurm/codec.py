@@ -36,9 +36,7 @@ def _load(kind: Any, value: Any) -> Any:
     if value is None:
         return None
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(
-            **{name: _load(hint, value[name]) for name, hint in _hints(kind).items() if name in value}
-        )
+        return kind(**{name: _load(hint, value[name]) for name, hint in _hints(kind).items() if name in value})
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return _load(arguments[0], value)

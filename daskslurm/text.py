@@ -6,13 +6,10 @@ from collections.abc import Iterable, Mapping
 
 
 def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(count) < 1024:
-            break
-        count /= 1024
-    else:
-        unit = "TiB"
-    return f"{round(count, 1 if count < 100 else None):g} {unit}"
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while abs(count) >= 1024 and len(units) > 1:
+        count, units = count / 1024, units[1:]
+    return f"{round(count, 1 if count < 100 else None):g} {units[0]}"
 
 
 def duration(seconds: float) -> str:

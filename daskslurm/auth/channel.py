@@ -47,9 +47,7 @@ async def _dial(host: str, port: int, key: bytes, delay: float) -> Link:
 
 async def dial(hosts: Sequence[str], port: int, key: bytes, deadline: float) -> Link:
     """Link to the first of `hosts` that proves itself. Raises ConnectionError with the reason."""
-    attempts = [
-        asyncio.create_task(_dial(host, port, key, index * _HEAD_START)) for index, host in enumerate(hosts)
-    ]
+    attempts = [asyncio.create_task(_dial(host, port, key, index * _HEAD_START)) for index, host in enumerate(hosts)]
     reason, link = "no route", None
     try:
         for attempt in asyncio.as_completed(attempts, timeout=deadline):
@@ -59,9 +57,7 @@ async def dial(hosts: Sequence[str], port: int, key: bytes, deadline: float) -> 
             except TimeoutError:
                 reason = "no answer"
             except (OSError, EOFError, handshake.Refused) as error:
-                reason = (
-                    str(error) if isinstance(error, handshake.Refused) else "connection refused or broken"
-                )
+                reason = str(error) if isinstance(error, handshake.Refused) else "connection refused or broken"
         raise ConnectionError(reason)
     finally:
         for task in attempts:

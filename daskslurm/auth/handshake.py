@@ -28,9 +28,7 @@ class Refused(Exception):
 
 
 def _proof(key: bytes, role: bytes, caller_nonce: bytes, listener_nonce: bytes, address: str) -> bytes:
-    return hmac.digest(
-        key, MAGIC + VERSION + role + caller_nonce + listener_nonce + address.encode(), "sha256"
-    )
+    return hmac.digest(key, MAGIC + VERSION + role + caller_nonce + listener_nonce + address.encode(), "sha256")
 
 
 def _nonce_of(opening: bytes) -> bytes:

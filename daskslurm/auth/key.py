@@ -29,9 +29,7 @@ def read_key(home: Path) -> bytes:
         fix = "run as the account that started the cluster, with the same DASKSLURM_HOME as its job"
         raise DaskSlurmError(f"cannot read the key {shown}: {error.strerror}", fix) from None
     if status.st_uid != os.geteuid():
-        raise DaskSlurmError(
-            f"the key {shown} is another account's", "set DASKSLURM_HOME to your own directory"
-        )
+        raise DaskSlurmError(f"the key {shown} is another account's", "set DASKSLURM_HOME to your own directory")
     if status.st_mode & 0o077:
         fix = "delete it to have a new one made, or `chmod 600` it if nobody can have read it"
         raise DaskSlurmError(f"the key {shown} is open to other accounts", fix)
@@ -57,7 +55,5 @@ def ensure_key(home: Path) -> bytes:
                     os.link(draft.name, path)
         except OSError as error:
             cause = f"cannot create the key {text.path(path)}: {error.strerror}"
-            raise DaskSlurmError(
-                cause, "set DASKSLURM_HOME to a writable directory that all nodes see"
-            ) from None
+            raise DaskSlurmError(cause, "set DASKSLURM_HOME to a writable directory that all nodes see") from None
     return read_key(home)

@@ -42,9 +42,7 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
     name = f"daskslurm-{slurm_job.cluster_name()}-{held.id}{subset}".replace(".", "_")
     if name not in _tmux("list-sessions", "-F", "#{session_name}", check=False).splitlines():
         # A tmux server that is already running keeps the variables of whatever shell started it.
-        stale = dict(
-            line.partition("=")[::2] for line in _tmux("show-environment", "-g", check=False).splitlines()
-        )
+        stale = dict(line.partition("=")[::2] for line in _tmux("show-environment", "-g", check=False).splitlines())
         unset = [f"--unset={variable}" for variable in stale.keys() - task.without_job(stale).keys()]
         ours = [
             f"{variable}={value}"
@@ -75,9 +73,7 @@ def _tmux(*words: str, check: bool = True) -> str:
     except subprocess.TimeoutExpired:
         raise DaskSlurmError("tmux does not answer", "check it with `tmux list-sessions`") from None
     if check and done.returncode:
-        raise DaskSlurmError(
-            f"tmux {words[0]} failed: {done.stderr.strip()}", "check that the job still runs"
-        )
+        raise DaskSlurmError(f"tmux {words[0]} failed: {done.stderr.strip()}", "check that the job still runs")
     return done.stdout.strip()
 
 

@@ -14,9 +14,7 @@ _GROUPS_ABREAST = 2
 
 
 @click.command("doctor")
-@click.option(
-    "--bandwidth", is_flag=True, help="Start a cluster, and measure each link of a ring of the nodes."
-)
+@click.option("--bandwidth", is_flag=True, help="Start a cluster, and measure each link of a ring of the nodes.")
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
 @flags.add(_OPTIONS)
 def command(bandwidth: bool, as_json: bool, **values: Any) -> int:
@@ -92,10 +90,7 @@ def _show(findings: dict[str, Any], labels: list[str], groups: dict[str, list[st
         for line in lines:
             click.echo(f"{label}: {line}")
     if measured:
-        click.echo(
-            f"\nbandwidth, {findings['transport']}"
-            + ": not measured with one worker" * (not findings["links"])
-        )
+        click.echo(f"\nbandwidth, {findings['transport']}" + ": not measured with one worker" * (not findings["links"]))
         for link in findings["links"]:
             rate = f"{text.size(link['bytes_per_second'])}/s"
             click.echo(f"  {link['from']} -> {link['to']}  {rate}" + "  SLOW" * link["slow"])

@@ -26,7 +26,7 @@ def command(words: tuple[str, ...]) -> int:
     from daskslurm.slurm import commands, step, task
     from daskslurm.supervise import lookup
 
-    named = bool(words) and (paths.is_job_id(words[0]) or words[1:2] == ("--",) and words[0][:1].isdigit())
+    named = bool(words) and (paths.is_job_id(words[0]) or (words[1:2] == ("--",) and words[0][:1].isdigit()))
     argv = words[named:][words[named : named + 1] == ("--",) :]
     if not argv:
         raise UsageError("no command was given", "write it after --, as in `daskslurm exec -- hostname`")
@@ -34,9 +34,7 @@ def command(words: tuple[str, ...]) -> int:
     job = lookup.allocation(words[0] if named else None)
     options = ["--job-name=daskslurm-exec", "--immediate=60"]
     srun = step.on_every_node(job, ["sh", "-c", _WRAPPER, "sh", *argv], options, overlap=True)
-    done = subprocess.run(
-        srun, env=task.without_job(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-    )
+    done = subprocess.run(srun, env=task.without_job(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
     encoded: dict[str, list[str]] = {node: [] for node in job.shares}
     for node, _, piece in (line.partition(" ") for line in done.stdout.splitlines()):
         encoded.get(node, []).append(piece)
@@ -48,9 +46,7 @@ def command(words: tuple[str, ...]) -> int:
     for hosts, printed in text.fold(outputs):
         for line in printed.splitlines():
             click.echo(f"{hosts}: {line}")
-    failures = {
-        node: "no answer" if code is None else f"exit {code}" for node, code in statuses.items() if code != 0
-    }
+    failures = {node: "no answer" if code is None else f"exit {code}" for node, code in statuses.items() if code != 0}
     for hosts, how in text.fold(failures):
         output.say(f"{hosts}: {how}")
     return max(Status.UNAVAILABLE if code is None else code for code in statuses.values())

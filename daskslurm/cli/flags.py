@@ -27,9 +27,7 @@ def _decorator(name: str, option: Option) -> Callable[[F], F]:
         return [choice for choice in option.kind.choices if choice.startswith(typed)]
 
     kind = option.kind
-    return click.option(
-        *names, name, metavar=kind.metavar, multiple=kind.repeats, help=help, shell_complete=complete
-    )
+    return click.option(*names, name, metavar=kind.metavar, multiple=kind.repeats, help=help, shell_complete=complete)
 
 
 def add(names: Iterable[str]) -> Callable[[F], F]:

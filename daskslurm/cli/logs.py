@@ -30,9 +30,7 @@ def command(job: str | None, wanted: str | None, follow: bool) -> None:
     if not found.run and not found.live:
         raise waiting.why_gone(found)
     if not found.run and not follow:
-        raise DaskSlurmError(
-            f"job {found.job.id} has no logs yet: {waiting.describe(found)}", "pass -f to wait"
-        )
+        raise DaskSlurmError(f"job {found.job.id} has no logs yet: {waiting.describe(found)}", "pass -f to wait")
     nodes = set(task.expand(wanted or ""))
     request = found.run.read(Request) if found.run else None
     if request and (strangers := nodes - set(request.nodes)):
@@ -45,9 +43,7 @@ def command(job: str | None, wanted: str | None, follow: bool) -> None:
         for node, path in (now.run.logs() if now.run else {}).items():
             if path not in readers and (not nodes or node in nodes):
                 readers[path] = _Reader(node, path)
-        for _, line in heapq.merge(
-            *(reader.new_lines(last) for reader in readers.values()), key=lambda pair: pair[0]
-        ):
+        for _, line in heapq.merge(*(reader.new_lines(last) for reader in readers.values()), key=lambda pair: pair[0]):
             click.echo(line)
         if last:
             return

@@ -34,10 +34,7 @@ def command(job: str | None, as_json: bool) -> None:
         return
     known = lookup.everything()
     live = [one for one in known if one.live]
-    rows = [
-        _describe(one)
-        for one in live + [one for one in known if not one.live][: None if as_json else _MOST_ENDED]
-    ]
+    rows = [_describe(one) for one in live + [one for one in known if not one.live][: None if as_json else _MOST_ENDED]]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif rows:

@@ -17,9 +17,7 @@ _RELEASE_DEADLINE = 60.0
 @click.command("submit", context_settings=flags.TAKES_COMMAND)
 @flags.add([*flags.of("submit"), *(name for name in flags.of("up") if name != "local")])
 @click.option("--detach", is_flag=True, help="Print the job id and return at once.")
-@click.option(
-    "--print", "only_print", is_flag=True, help="Write the batch script to standard output instead."
-)
+@click.option("--print", "only_print", is_flag=True, help="Write the batch script to standard output instead.")
 @click.argument("argv", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
 def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any) -> int:
     """Submit a cluster as a batch job.
@@ -115,6 +113,4 @@ def _stream(submitted: "Sighting", appends: bool) -> int:
     if now.outcome:
         return now.outcome.status
     output.say(waiting.why_gone(now).cause.partition("; its last line")[0])
-    return (ended.status if ended else 0) or (
-        Status.CANCELLED if ended and ended.state == "CANCELLED" else Status.DIED
-    )
+    return (ended.status if ended else 0) or (Status.CANCELLED if ended and ended.state == "CANCELLED" else Status.DIED)

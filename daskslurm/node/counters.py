@@ -80,9 +80,7 @@ def read_ports(root: Path = rdma.INFINIBAND) -> Reading:
             for kind, entries in table.items():
                 for name, _, bits in (entry.partition("/") for entry in entries.split()):
                     if name in present:
-                        reading[Counter(device, name, kind, int(bits or 64))] = sysfs.number(
-                            directory / folder / name
-                        )
+                        reading[Counter(device, name, kind, int(bits or 64))] = sysfs.number(directory / folder / name)
     return reading
 
 

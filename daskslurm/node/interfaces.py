@@ -43,9 +43,7 @@ def find_interfaces(net: Path = NET) -> list[Interface]:
             if entry.family == socket.AF_INET:
                 prefix = ipaddress.IPv4Network(f"0.0.0.0/{entry.netmask or 32}").prefixlen
                 kind = "loopback" if entry.address.startswith("127.") else _kind(device)
-                found.append(
-                    Interface(name, entry.address, prefix, kind, sysfs.number(device / "speed") or 0)
-                )
+                found.append(Interface(name, entry.address, prefix, kind, sysfs.number(device / "speed") or 0))
     return found
 
 

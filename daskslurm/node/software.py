@@ -82,9 +82,7 @@ def _inspect(prefix: Path) -> Ucx:
         return Ucx(problem=f"there is no libucp.so under {prefix}/lib")
     libraries = prefix / folder
     if missing := [name for name in _UCX_LIBRARIES if not (libraries / name).exists()]:
-        return Ucx(
-            problem=f"{libraries} lacks the unversioned {missing[0]}, which UCX's development files add"
-        )
+        return Ucx(problem=f"{libraries} lacks the unversioned {missing[0]}, which UCX's development files add")
     version = _version(prefix)
     if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_UCX:
         return Ucx(problem=f"the UCX in {prefix} is {version}, and 1.19 or newer is needed")
@@ -93,9 +91,7 @@ def _inspect(prefix: Path) -> Ucx:
 
 def _version(prefix: Path) -> str:
     try:
-        shown = subprocess.run(
-            [prefix / "bin/ucx_info", "-v"], capture_output=True, text=True, timeout=20
-        ).stdout
+        shown = subprocess.run([prefix / "bin/ucx_info", "-v"], capture_output=True, text=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
     match = re.search(r"version[:=] ?(\d+\.\d+\.\d+)", shown)

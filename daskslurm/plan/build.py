@@ -72,9 +72,7 @@ def _process_env(node: NodeFacts, head: NodeFacts, workers: Sequence[WorkerShape
     env = dict.fromkeys(THREAD_CAPS, str(cap))
     # Workers must hash text alike, or shuffles lose rows.
     seed = head.variables.get("PYTHONHASHSEED", "")
-    return Role(
-        env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"}
-    )
+    return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"})
 
 
 def _layer(*weakest_first: Role) -> Role:

@@ -12,8 +12,12 @@ from daskslurm.settings.options import Settings
 
 _SAME_EVERYWHERE = ("python", "dask", "distributed", "daskslurm")
 _ONE_ENVIRONMENT = "use one Python environment, on a file system that all nodes see"
-_RDMA_TRANSPORT = re.compile(r"ib|(rc|ud|dc)(_\w+)?|srd")
-_CUDA_TRANSPORT = re.compile(r"cuda(_copy)?")
+# For each use: the names in UCX_TLS that allow it, and those that after ^ rule it out.
+_TRANSPORTS = {
+    "RDMA": (r"ib|(rc|ud|dc)(_\w+)?|srd", {"ib"}),
+    "GPU memory": (r"cuda(_copy)?", {"cuda", "cuda_copy"}),
+    "NVLink": (r"cuda(_ipc)?", {"cuda", "cuda_ipc"}),
+}
 WHOLE_NODE_SRUN = "start it with `srun --ntasks-per-node=1 --whole --gpu-bind=none`, or without srun"
 
 
@@ -34,9 +38,7 @@ def check_node(node: NodeFacts, head: NodeFacts, settings: Settings) -> None:
     if settings.device == "gpu" and not node.gpus:
         if node.gpu_problem:
             raise DaskSlurmError(_no_driver(node), "check `nvidia-smi` there, or pass --device cpu")
-        raise DaskSlurmError(
-            "the job has no GPU here", "ask Slurm for --gpus-per-node, or leave out --device gpu"
-        )
+        raise DaskSlurmError("the job has no GPU here", "ask Slurm for --gpus-per-node, or leave out --device gpu")
     if node.gpus and "dask_cuda" not in node.versions:
         cause = "the job has GPUs, but dask-cuda is not installed"
         raise DaskSlurmError(cause, f"{INSTALL_RAPIDS}, or pass --device cpu")
@@ -61,9 +63,7 @@ def warnings(node: NodeFacts, mode: Mode, settings: Settings) -> Iterator[str]:
     if node.disk.free < LOW_SPACE:
         yield f"the spill disk at {node.disk.path} is full; pass another --local-directory"
     variables = node.variables | settings.env | settings.worker_env
-    if ignored := sorted(
-        name for name in variables if name.startswith(("DASK_UCX__", "DASK_DISTRIBUTED__UCX__"))
-    ):
+    if ignored := sorted(name for name in variables if name.startswith(("DASK_UCX__", "DASK_DISTRIBUTED__UCX__"))):
         yield f"Dask ignores {', '.join(ignored)}; remove that spelling, as --mode sets UCX up"
     if mode.ucx:
         yield from _defeating(variables, node, mode)
@@ -78,30 +78,22 @@ def _out_of_reach(node: NodeFacts, settings: Settings) -> Iterator[str]:
     if settings.device != "cpu" and not node.gpu_problem and len(node.gpus) < (node.grant.gpus or 0):
         lacking.append(f"{len(node.gpus)} of {node.grant.gpus} GPUs")
     if lacking:
-        fix = (
-            WHOLE_NODE_SRUN
-            if node.grant.tasks > 1
-            else "start it from a batch script or salloc, without srun"
-        )
+        fix = WHOLE_NODE_SRUN if node.grant.tasks > 1 else "start it from a batch script or salloc, without srun"
         yield f"only {' and '.join(lacking)} are within reach; {fix}"
 
 
-def _allows(selection: str, transport: re.Pattern[str], families: set[str]) -> bool:
+def _allows(selection: str, transport: str, families: set[str]) -> bool:
     """`selection` is in UCX_TLS's form: a list, or after ^ a list of what to leave out."""
     names = set(selection.lower().lstrip("^").split(","))
     if selection.startswith("^"):
         return not names & families
-    return "all" in names or any(transport.fullmatch(name.lstrip("\\")) for name in names)
+    return "all" in names or any(re.fullmatch(transport, name.lstrip("\\")) for name in names)
 
 
 def _defeating(variables: dict[str, str], node: NodeFacts, mode: Mode) -> Iterator[str]:
     if selection := variables.get("UCX_TLS"):
-        needs = [
-            ("RDMA", mode.rdma, _RDMA_TRANSPORT, {"ib", "rc"}),
-            ("GPU memory", bool(node.gpus), _CUDA_TRANSPORT, {"cuda", "cuda_copy"}),
-            ("NVLink", mode.needs_gpu, re.compile(r"cuda(_ipc)?"), {"cuda", "cuda_ipc"}),
-        ]
-        if lost := [what for what, needed, *allowed in needs if needed and not _allows(selection, *allowed)]:  # type: ignore[arg-type]
+        needed = {"RDMA": mode.rdma, "GPU memory": bool(node.gpus), "NVLink": mode.needs_gpu}
+        if lost := [use for use in needed if needed[use] and not _allows(selection, *_TRANSPORTS[use])]:
             yield f"UCX_TLS={selection} rules out {' and '.join(lost)} in mode {mode.name}; unset it"
     devices = variables.get("UCX_NET_DEVICES", "all")
     if mode.rdma and devices != "all":

@@ -34,10 +34,7 @@ def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
     return [
         f"{size}, {mode(plan)}, network {plan.network}",
         f"  {plan.head.name}: scheduler",
-        *(
-            f"  {line}"
-            for line in text.few([f"{hosts}: {shape}" for hosts, shape in shapes], most, " shapes")
-        ),
+        *(f"  {line}" for line in text.few([f"{hosts}: {shape}" for hosts, shape in shapes], most, " shapes")),
         *(f"warning: {line}" for line in text.few([*plan.warnings, *warnings], most, "; see --dry-run")),
     ]
 

@@ -25,9 +25,7 @@ def _gpus(node: NodeFacts) -> str:
 
 def _interfaces(node: NodeFacts) -> str:
     shown = [
-        f"{one.name} {one.speed / 1000:g} Gb/s" if one.speed else one.name
-        for one in node.interfaces
-        if one.leads_out
+        f"{one.name} {one.speed / 1000:g} Gb/s" if one.speed else one.name for one in node.interfaces if one.leads_out
     ]
     return ", ".join(sorted(set(shown))) or "none"
 
@@ -44,9 +42,7 @@ def _ucx(node: NodeFacts) -> str:
 
 
 def _versions(*names: str) -> Callable[[NodeFacts], str]:
-    return lambda node: (
-        ", ".join(f"{name} {node.versions[name]}" for name in names if name in node.versions) or "none"
-    )
+    return lambda node: ", ".join(f"{name} {node.versions[name]}" for name in names if name in node.versions) or "none"
 
 
 TRAITS: dict[str, Callable[[NodeFacts], str]] = {
@@ -57,9 +53,7 @@ TRAITS: dict[str, Callable[[NodeFacts], str]] = {
     "RDMA ports": _ports,
     "UCX": _ucx,
     "memlock": lambda node: "unlimited" if node.memlock is None else text.size(node.memlock),
-    "spill disk": lambda node: (
-        f"{node.disk.path} ({node.disk.filesystem if node.disk.writable else 'not writable'})"
-    ),
+    "spill disk": lambda node: f"{node.disk.path} ({node.disk.filesystem if node.disk.writable else 'not writable'})",
     "versions": _versions("python", "dask", "distributed", "daskslurm"),
     "RAPIDS": _versions("dask_cuda", "distributed_ucxx", "rmm"),
 }

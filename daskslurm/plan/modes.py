@@ -38,18 +38,14 @@ class Mode:
 
     def check(self, nodes: Sequence[NodeFacts], settings: Settings) -> None:
         if self.needs_gpu and not any(node.gpus for node in nodes):
-            error = DaskSlurmError(
-                f"mode {self.name} needs a GPU", "ask Slurm for --gpus-per-node, or use --mode tcp"
-            )
+            error = DaskSlurmError(f"mode {self.name} needs a GPU", "ask Slurm for --gpus-per-node, or use --mode tcp")
             raise Refusal(dict.fromkeys((node.name for node in nodes), error))
         if self.ucx:
             for_each(nodes, lambda node: self._check_node(node, settings, node is nodes[0]))
 
     def _check_node(self, node: NodeFacts, settings: Settings, is_head: bool) -> None:
         if self.rdma and not any(port.active for port in node.ports):
-            states = (
-                ", ".join(f"{port.name} is {port.state}" for port in node.ports) or "there is no RDMA device"
-            )
+            states = ", ".join(f"{port.name} is {port.state}" for port in node.ports) or "there is no RDMA device"
             fix = "ask Slurm for nodes with InfiniBand or RoCE, or use --mode tcp"
             raise DaskSlurmError(f"no active RDMA port: {states}", fix)
         if "distributed_ucxx" not in node.versions:
@@ -58,19 +54,13 @@ class Mode:
             raise DaskSlurmError(node.ucx.problem, "correct --ucx-prefix, or leave it out")
         if self.rdma and not node.ucx.verbs:
             which = f"the UCX in {node.ucx.libraries}" if node.ucx.libraries else "the UCX from PyPI"
-            cause = f"{which} is built without verbs" + (
-                f", and {node.ucx.problem}" if node.ucx.problem else ""
-            )
+            cause = f"{which} is built without verbs" + (f", and {node.ucx.problem}" if node.ucx.problem else "")
             raise DaskSlurmError(cause, _VERBS_FIX)
         if self.rdma and node.memlock is not None and node.memlock < LEAST_MEMLOCK:
-            cause = (
-                f"the memlock limit is {text.size(node.memlock)}, and RDMA needs {text.size(LEAST_MEMLOCK)}"
-            )
+            cause = f"the memlock limit is {text.size(node.memlock)}, and RDMA needs {text.size(LEAST_MEMLOCK)}"
             raise DaskSlurmError(cause, "ask your administrators to start slurmd with LimitMEMLOCK=infinity")
         if is_head and node.gpus and node.gpus[0].exclusive:
-            cause = (
-                "the GPUs are in exclusive-process mode, and under UCX the scheduler shares one with a worker"
-            )
+            cause = "the GPUs are in exclusive-process mode, and under UCX the scheduler shares one with a worker"
             raise DaskSlurmError(cause, "ask for GPUs in the default compute mode, or use --mode tcp")
 
     def network(self, node: NodeFacts, interface: str) -> Role:
@@ -127,9 +117,7 @@ def choose(nodes: Sequence[NodeFacts], settings: Settings) -> tuple[Mode, str]:
     if settings.security == "tls":
         return MODES["tcp"], "TLS does not cover UCX"
     if without := [node.name for node in nodes if not node.gpus]:
-        return MODES["tcp"], "no GPU workers" + (
-            f" on {text.hosts(without)}" if len(without) < len(nodes) else ""
-        )
+        return MODES["tcp"], "no GPU workers" + (f" on {text.hosts(without)}" if len(without) < len(nodes) else "")
     if not (obstacle := _obstacle(MODES["ib"], nodes, settings)):
         return MODES["ib"], "every node has GPUs and can do RDMA"
     linked = len(nodes) == 1 and sum(gpu.nvlink for gpu in nodes[0].gpus) > 1

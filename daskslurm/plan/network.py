@@ -51,8 +51,7 @@ def _matches(interface: Interface, wanted: str) -> bool:
 def _usable(nodes: Sequence[NodeFacts]) -> dict[str, list[Interface]]:
     holders = Counter(address for node in nodes for address in {one.address for one in node.interfaces})
     return {
-        node.name: [one for one in node.interfaces if one.leads_out and holders[one.address] == 1]
-        for node in nodes
+        node.name: [one for one in node.interfaces if one.leads_out and holders[one.address] == 1] for node in nodes
     }
 
 
@@ -83,13 +82,9 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
             networks.append(Network({head.name: anchor, **found}))
     if not networks:
         cause = f"no network joins {head.name} with all of {text.hosts(strays)}"
-        raise DaskSlurmError(
-            cause, "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones"
-        )
+        raise DaskSlurmError(cause, "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones")
     # Where all else ties, take the network that needs no router.
-    return sorted(
-        networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True
-    )
+    return sorted(networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True)
 
 
 def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], forced: bool) -> Interface | None:

@@ -77,9 +77,7 @@ def judge(nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, cho
     proof.transport = _transport(nodes, findings, mode)
     if gpu_workers := sum(bool(worker.gpu) for node in nodes for worker in node.workers):
         distinct = len(gpus) == gpu_workers
-        proof.transport += (
-            f", {text.count(gpu_workers, 'distinct GPU')}" if distinct else ", GPUs not verified"
-        )
+        proof.transport += f", {text.count(gpu_workers, 'distinct GPU')}" if distinct else ", GPUs not verified"
     return proof
 
 
@@ -94,9 +92,7 @@ def _lanes(findings: Sequence[Finding]) -> str:
     for finding in findings:
         for transport, device in _rdma_lanes(finding) or finding.lanes:
             devices.setdefault(transport, set()).add(device)
-    return " and ".join(
-        f"{name} on {', '.join(text.few(sorted(devices[name]), 4))}" for name in sorted(devices)
-    )
+    return " and ".join(f"{name} on {', '.join(text.few(sorted(devices[name]), 4))}" for name in sorted(devices))
 
 
 def _no_rdma(finding: Finding, node: NodePlan) -> DaskSlurmError:

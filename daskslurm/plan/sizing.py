@@ -37,9 +37,7 @@ def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool)
         cause = f"{asked} would not fit in the job's {text.size(node.memory)} on this node"
         raise DaskSlurmError(cause, "lower --memory-limit, or ask Slurm for more with --mem")
     if not settings.memory_limit and memory < count * _SMALLEST_WORKER:
-        cause = (
-            f"the job's {text.size(node.memory)} on this node is too little for {text.count(count, 'worker')}"
-        )
+        cause = f"the job's {text.size(node.memory)} on this node is too little for {text.count(count, 'worker')}"
         raise DaskSlurmError(cause, "ask Slurm for more with --mem, or lower --workers-per-node")
     # Memory follows threads, as far as each worker keeps what it needs to run at all.
     spare = memory - count * _SMALLEST_WORKER
@@ -72,9 +70,7 @@ def _cpu_threads(node: NodeFacts, settings: Settings, is_head: bool, memory: int
 def _gpu_threads(node: NodeFacts, settings: Settings) -> list[int]:
     count = settings.workers_per_node or len(node.gpus)
     if count > len(node.gpus):
-        cause = (
-            f"{count} GPU workers were asked for, but the job has {text.count(len(node.gpus), 'GPU')} here"
-        )
+        cause = f"{count} GPU workers were asked for, but the job has {text.count(len(node.gpus), 'GPU')} here"
         raise DaskSlurmError(cause, "leave out --workers-per-node, or pass --device cpu")
     each = settings.threads_per_worker or 1
     if each > 1:  # with one thread each, a GPU is worth its worker even if they share a CPU

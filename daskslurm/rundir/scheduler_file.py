@@ -53,9 +53,7 @@ def clear(path: Path) -> None:
         if not any(start.startswith(opening) or opening.startswith(start) for opening in _OPENINGS):
             raise DaskSlurmError(f"{shown} exists and is not a scheduler file", _ANOTHER)
         if _answers(address := str(_parsed(content).get("address", ""))):
-            raise DaskSlurmError(
-                f"{shown} belongs to a live cluster at {address}", f"stop that one, or {_ANOTHER}"
-            )
+            raise DaskSlurmError(f"{shown} belongs to a live cluster at {address}", f"stop that one, or {_ANOTHER}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)

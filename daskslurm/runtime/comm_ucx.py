@@ -17,9 +17,7 @@ class Comm(stock.UCXX):  # type: ignore[misc]
 
     def __init__(self, ep: Any, local_addr: str, peer_addr: str, **kwargs: Any) -> None:
         # The parent insists on its own scheme.
-        super().__init__(
-            ep, *(address.replace(PREFIX, "ucx://") for address in (local_addr, peer_addr)), **kwargs
-        )
+        super().__init__(ep, *(address.replace(PREFIX, "ucx://") for address in (local_addr, peer_addr)), **kwargs)
         self._local_addr, self._peer_addr = local_addr, peer_addr
 
     async def read_raw(self, size: int) -> bytes:

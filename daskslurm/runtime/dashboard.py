@@ -25,9 +25,7 @@ class _Forbidden(_Handler):
 
 
 def _without_token(request: httputil.HTTPServerRequest) -> str:
-    query = urlencode(
-        {name: value for name, value in request.query_arguments.items() if name != "token"}, True
-    )
+    query = urlencode({name: value for name, value in request.query_arguments.items() if name != "token"}, True)
     return "/" + request.path.lstrip("/\\") + (f"?{query}" if query else "")
 
 
@@ -78,7 +76,7 @@ def install(scheduler: Scheduler, token: str, prefix: str, with_pages: bool) -> 
     route = application.find_handler
     pages = _Pages(scheduler, prefix, with_pages)
     # Cookies ignore ports, and tunnels to several clusters all end on localhost.
-    cookie = f"daskslurm-{scheduler.http_server.port}"
+    cookie = f"daskslurm-{scheduler.service_ports['dashboard']}"
 
     def is_token(offered: bytes) -> bool:
         return hmac.compare_digest(offered, token.encode())
@@ -91,9 +89,7 @@ def install(scheduler: Scheduler, token: str, prefix: str, with_pages: bool) -> 
             if not (in_link or is_token(header.encode()) or is_token(remembered.encode())):
                 return application.get_handler_delegate(request, _Forbidden)
             if in_link and request.method == "GET" and "text/html" in request.headers.get("Accept", ""):
-                return application.get_handler_delegate(
-                    request, _Remember, {"cookie": cookie, "token": token}
-                )
+                return application.get_handler_delegate(request, _Remember, {"cookie": cookie, "token": token})
         handler = route(request, **kwargs)
         if pages.pending and issubclass(handler.handler_class, web.ErrorHandler):
             return application.get_handler_delegate(request, _Loading, {"pages": pages})

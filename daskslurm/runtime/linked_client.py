@@ -4,8 +4,10 @@ from distributed import Client
 
 
 class LinkedClient(Client):
-    link = ""
+    def __init__(self, address: str, link: str, timeout: float) -> None:
+        self._link = link
+        super().__init__(address, timeout=timeout)
 
     @property
     def dashboard_link(self) -> str:
-        return self.link
+        return self._link

@@ -60,11 +60,7 @@ class WatchedNanny(Nanny):
 
     def _on_worker_exit_sync(self, exitcode: int) -> None:
         dismissed, self._dismissed = self._dismissed, False
-        if (
-            exitcode
-            and not dismissed
-            and self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init)
-        ):
+        if exitcode and not dismissed and self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init):
             self._count_death(exitcode)
         super()._on_worker_exit_sync(exitcode)
 
@@ -77,9 +73,7 @@ class WatchedNanny(Nanny):
         if self.status != DaskStatus.running:
             self._give_up(DaskSlurmError(f"a worker {how} while it started", fix, Status.DIED))
         elif len(self._deaths) > MOST_DEATHS and self._deaths[-1] - self._deaths[0] < DEATH_WINDOW:
-            cause = (
-                f"a worker died {len(self._deaths)} times within {DEATH_WINDOW / 60:g} minutes; last it {how}"
-            )
+            cause = f"a worker died {len(self._deaths)} times within {DEATH_WINDOW / 60:g} minutes; last it {how}"
             self._give_up(DaskSlurmError(cause, fix, Status.DIED))
         else:
             self.agent.send("restarted", worker=self.name, how=how, code=exitcode)
@@ -164,7 +158,5 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     next(wait for wait in waits if wait.done()).result()
     agent.send("usage", **usage.figures())
-    closing = [
-        asyncio.create_task(nanny.close(_CLOSE_DEADLINE, "the cluster is stopping")) for nanny in nannies
-    ]
+    closing = [asyncio.create_task(nanny.close(_CLOSE_DEADLINE, "the cluster is stopping")) for nanny in nannies]
     await asyncio.wait(closing, timeout=_CLOSE_DEADLINE + 0.5)

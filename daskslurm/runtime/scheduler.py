@@ -77,12 +77,8 @@ class Service:
                     scheduler.idle_since, scheduler.idle_timeout = None, message["idle_timeout"]
                 await self._watch()
             case "drop":
-                for address in [
-                    scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases
-                ]:
-                    await scheduler.remove_worker(
-                        address, stimulus_id=f"node-lost-{time.time()}", expected=True
-                    )
+                for address in [scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases]:
+                    await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)
             case "snapshot":
                 workers = scheduler.workers.values()
                 self._agent.send(
@@ -144,14 +140,12 @@ class Service:
 
 async def serve(spec: Spec, agent: Link, security: Security) -> None:
     hosts = list(dict.fromkeys([spec.shared.published_address, spec.node.address]))
-    options = {"port": [0] * len(hosts), "dashboard_address": f"{hosts[0]}:0"} | spec.children[
-        SCHEDULER
-    ].options
+    options: dict[str, Any] = {"port": 0, "dashboard_address": f"{hosts[0]}:0"} | spec.children[SCHEDULER].options
+    options |= {"host": hosts, "protocol": [spec.shared.protocol] * len(hosts), "security": security}
     if not isinstance(options["port"], list):
         options["port"] = [options["port"]] * len(hosts)
     pages = options.pop("dashboard", True)
-    protocols = [spec.shared.protocol] * len(hosts)
-    scheduler = NodeScheduler(host=hosts, protocol=protocols, security=security, dashboard=False, **options)
+    scheduler = NodeScheduler(dashboard=False, **options)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)
     await scheduler
@@ -160,7 +154,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         id=scheduler.id,
         address=scheduler.listeners[0].contact_address,
         fast_address=scheduler.listeners[-1].contact_address,
-        dashboard_port=scheduler.http_server.port,
+        dashboard_port=scheduler.service_ports["dashboard"],
         dashboard_path=f"/{prefix.strip('/')}/status".replace("//", "/"),
     )
     if spec.shared.worker_protocol.startswith("ucx"):
@@ -180,6 +174,4 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         service.spawn(service.handle(message))
     agent.send("usage", **service.usage())
     with suppress(TimeoutError):
-        await asyncio.wait_for(
-            asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE
-        )
+        await asyncio.wait_for(asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Worker
-from distributed.protocol import to_serialize
+from distributed.protocol.serialize import to_serialize
 
 from daskslurm.runtime import probes
 

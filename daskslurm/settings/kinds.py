@@ -165,10 +165,8 @@ def _pairs(value: object, convert: Callable[[str], Any]) -> dict[str, Any]:
         try:
             return dict(json.loads(json.dumps(dict(value))))
         except (TypeError, ValueError):
-            raise ValueError(
-                "use only text, numbers, booleans, lists and mappings; put dates in quotes"
-            ) from None
-    pairs = {}
+            raise ValueError("use only text, numbers, booleans, lists and mappings; put dates in quotes") from None
+    pairs: dict[str, Any] = {}
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(whole := literal(str(item)), dict):
             pairs |= whole

@@ -53,13 +53,9 @@ def _preset(name: str, files: list[Source]) -> list[Source]:
         if not isinstance(presets, dict) or not all(isinstance(one, dict) for one in presets.values()):
             raise UsageError(f"`presets` in {file.name} is malformed", "give each name `key: value` lines")
         for label, values in presets.items():
-            known.setdefault(key(_name(label)), []).append(
-                Source(f"preset {label} in {file.name}", values, {})
-            )
+            known.setdefault(key(_name(label)), []).append(Source(f"preset {label} in {file.name}", values, {}))
     if key(_name(name)) not in known:
-        fix = (
-            f"the nearest is {text.nearest(name, known)!r}" if known else "define it under daskslurm.presets"
-        )
+        fix = f"the nearest is {text.nearest(name, known)!r}" if known else "define it under daskslurm.presets"
         raise UsageError(f"unknown preset {name!r}", fix)
     return known[key(_name(name))]
 
@@ -76,9 +72,7 @@ def _parse(source: Source) -> dict[str, Any]:
             continue
         if name not in OPTIONS:
             nearest = text.nearest(key(name), map(key, OPTIONS))
-            raise UsageError(
-                f"unknown setting {spelling!r} from {source.name}", f"the nearest is {nearest!r}"
-            )
+            raise UsageError(f"unknown setting {spelling!r} from {source.name}", f"the nearest is {nearest!r}")
         if value is None:
             continue
         try:
@@ -104,9 +98,7 @@ def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
     """Check the settings against each other, and take over what Dask's own config says of our business."""
     config = {sources.canonical(name): value for name, value in dask_config.items()}
     if settings.mode == "nvlink" and settings.device == "cpu":
-        raise UsageError(
-            "mode nvlink needs GPU workers, but device is cpu", "use --mode ucx or --device auto"
-        )
+        raise UsageError("mode nvlink needs GPU workers, but device is cpu", "use --mode ucx or --device auto")
     if settings.security == "tls":
         if settings.mode not in ("auto", "tcp"):
             cause = f"security tls cannot be used in mode {settings.mode}: UCX would ignore it"
@@ -114,9 +106,7 @@ def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
         for name in (f"distributed.comm.tls.{file}" for file in _TLS_FILES):
             if not os.access(str(config.get(name) or ""), os.R_OK):
                 cause = f"security tls needs {name} in Dask's config to name a readable file"
-                raise UsageError(
-                    cause, "make a certificate as docs/security.md shows, or use --security auth"
-                )
+                raise UsageError(cause, "make a certificate as docs/security.md shows, or use --security auth")
     # A nanny would set these after the worker's libraries have loaded, which is too late.
     early = {
         name[len(_PRE_SPAWN) :].upper(): str(value)

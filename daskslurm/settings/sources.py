@@ -48,9 +48,7 @@ def parse_yaml(path: Path) -> Any:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         place = text.path(path) + (f", line {mark.line + 1}," if mark else "")
-        raise UsageError(
-            f"{place} is not valid YAML: {problem}", "indent with spaces; save as UTF-8"
-        ) from None
+        raise UsageError(f"{place} is not valid YAML: {problem}", "indent with spaces; save as UTF-8") from None
 
 
 def dask_files(environ: Mapping[str, str]) -> Iterator[Source]:

@@ -23,9 +23,7 @@ def available(program: str) -> bool:
 
 def require(program: str) -> None:
     if not available(program):
-        raise DaskSlurmError(
-            f"{program} is not on PATH", "run this where Slurm's commands are, such as a login node"
-        )
+        raise DaskSlurmError(f"{program} is not on PATH", "run this where Slurm's commands are, such as a login node")
 
 
 def run(

@@ -83,13 +83,8 @@ def _find(pattern: str, block: str) -> str:
 
 def _shares(block: str) -> dict[str, Share]:
     shares = {}
-    for nodes, memory, gres in re.findall(
-        r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES=(.*)$", block, re.MULTILINE
-    ):
-        gpus = sum(
-            int(count)
-            for count in re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?[:=](\d+)(?=[(,]|$)", gres)
-        )
+    for nodes, memory, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES=(.*)$", block, re.MULTILINE):
+        gpus = sum(int(count) for count in re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?[:=](\d+)(?=[(,]|$)", gres))
         shares.update(dict.fromkeys(task.expand(nodes), Share(int(memory) * task.MIB or None, gpus)))
     return shares
 

@@ -71,9 +71,7 @@ def expand(hostlist: str) -> list[str]:
     try:
         return list(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
     except NodeSetParseError:
-        raise DaskSlurmError(
-            f"cannot read the host list {hostlist!r}", "write it as node[01-04,07]"
-        ) from None
+        raise DaskSlurmError(f"cannot read the host list {hostlist!r}", "write it as node[01-04,07]") from None
 
 
 def job_id(environ: Mapping[str, str] = os.environ) -> str:

@@ -28,9 +28,7 @@ _CHORE_DEADLINE = 30.0
 
 
 class Agent:
-    def __init__(
-        self, run: RunDirectory, request: Request, task: Task, key: bytes, log: logs.NodeLog
-    ) -> None:
+    def __init__(self, run: RunDirectory, request: Request, task: Task, key: bytes, log: logs.NodeLog) -> None:
         self._run = run
         self._request = request
         self._settings = codec.load(Settings, request.settings)
@@ -114,9 +112,7 @@ class Agent:
             raise DaskSlurmError(cause, "pass a --local-directory that is writable on every node") from None
 
         def child(role: Role) -> Child:
-            environ = environment.for_role(
-                role, self._run, self._request, {"temporary-directory": self._spill}
-            )
+            environ = environment.for_role(role, self._run, self._request, {"temporary-directory": self._spill})
             return Child(-1, environ, role.options)
 
         paths = environment.import_paths(self._request)
@@ -157,14 +153,8 @@ class Agent:
             self._fail(DaskSlurmError(message["cause"], message["fix"], message["status"]))
         elif kind == "exited":
             oom = self.out_of_memory(message["code"])
-            fix = (
-                MORE_MEMORY
-                if oom
-                else "see the log; if nothing there explains it, something outside killed it"
-            )
-            self._fail(
-                DaskSlurmError(f"{_NAMES[role]} {oom or text.ending(message['code'])}", fix, Status.DIED)
-            )
+            fix = MORE_MEMORY if oom else "see the log; if nothing there explains it, something outside killed it"
+            self._fail(DaskSlurmError(f"{_NAMES[role]} {oom or text.ending(message['code'])}", fix, Status.DIED))
         elif kind == "restarted":
             oom = self.out_of_memory(message["code"])
             self._head.send(kind, worker=message["worker"], how=oom or message["how"])
@@ -189,11 +179,7 @@ class Agent:
         # Closing connections move error counters, so read them first.
         after = None
         with suppress(TimeoutError):
-            after = (
-                await asyncio.wait_for(in_thread(self._read_counters), 2)
-                if self._before is not None
-                else None
-            )
+            after = await asyncio.wait_for(in_thread(self._read_counters), 2) if self._before is not None else None
         if self._spill and spill.is_full(self._spill):
             self._notes.append(
                 f"the spill disk at {os.path.dirname(self._spill)} is full; pass another --local-directory"

@@ -43,9 +43,7 @@ class Clock:
         if not self._asked_at_launch:
             await self._ask()
         while True:
-            wait = (
-                warning_time(self._start, self._end, self._grace) - time.time() if self._end else _ASK_EVERY
-            )
+            wait = warning_time(self._start, self._end, self._grace) - time.time() if self._end else _ASK_EVERY
             if wait <= 0 and self._end:
                 self._warn(f"the time limit is {text.duration(max(0, round(self._end - time.time())))} away")
             elif self._warned and not self._for_good:
@@ -80,12 +78,6 @@ class Clock:
             return Status.CANCELLED, "pre-empted"
         # Once a job is ending, Slurm gives that moment as its end, so only the state tells.
         timed_out = (
-            now.state == "TIMEOUT" or now.reason == "TimeLimit"
-            if now
-            else time.time() >= (self._end or 2**62) - 1
+            now.state == "TIMEOUT" or now.reason == "TimeLimit" if now else time.time() >= (self._end or 2**62) - 1
         )
-        return (
-            (Status.TIME_LIMIT, "the time limit was reached")
-            if timed_out
-            else (Status.CANCELLED, "cancelled")
-        )
+        return (Status.TIME_LIMIT, "the time limit was reached") if timed_out else (Status.CANCELLED, "cancelled")

@@ -41,9 +41,7 @@ def fabric(nodes: list[str], farewells: dict[str, Farewell], check: str) -> Fabr
     compared = sum(result.compared for result in results.values())
     parts = []
     if checked and not alarms:
-        parts.append(
-            f"{text.count(compared, 'counter')} on {text.count(len(checked), 'node')} compared, all quiet"
-        )
+        parts.append(f"{text.count(compared, 'counter')} on {text.count(len(checked), 'node')} compared, all quiet")
     for note in ("saturated", "reset", "unreadable"):
         if unknown := sum(change.note == note for _, change in changes):
             parts.append(f"{unknown} {note}, so not known")
@@ -53,9 +51,7 @@ def fabric(nodes: list[str], farewells: dict[str, Farewell], check: str) -> Fabr
         "checked": bool(checked),
         "compared": compared,
         "unchecked_nodes": unchecked,
-        "changes": [
-            {"node": name, **codec.plain(change), "alarming": change.alarming} for name, change in changes
-        ],
+        "changes": [{"node": name, **codec.plain(change), "alarming": change.alarming} for name, change in changes],
     }
     return Fabric([f"fabric: {line}" for line in [*lines, *["; ".join(parts)] * bool(parts)]], alarms, record)
 
@@ -82,9 +78,7 @@ def usage(plan: Plan, farewells: dict[str, Farewell], ready_after: float, served
         "ready_seconds": ready_after,
         "served_seconds": served,
         "threads": threads,
-        "cpu_use": sum(one["cpu_seconds"] for one in figures) / (threads * served)
-        if figures and served
-        else None,
+        "cpu_use": sum(one["cpu_seconds"] for one in figures) / (threads * served) if figures and served else None,
         "peak_worker_memory": fullest.get("peak_memory"),
         "worker_memory_limit": fullest.get("memory_limit"),
         "spilled_bytes": head.get("spilled"),
@@ -116,11 +110,6 @@ def hint(figures: dict[str, Any]) -> str:
     if fullness > 0.9 or (limit and (figures["spilled_bytes"] or 0) > limit):
         return "workers ran short of memory; ask for more --mem or more nodes"
     busiest = max(figures["cpu_use"] or 0, figures["gpu_use"] or 0)
-    if (
-        figures["cpu_use"] is not None
-        and figures["served_seconds"] > _HINT_AFTER
-        and busiest < 0.15
-        and fullness < 0.4
-    ):
+    if figures["cpu_use"] is not None and figures["served_seconds"] > _HINT_AFTER and busiest < 0.15 and fullness < 0.4:
         return "workers were mostly idle, with memory to spare; a smaller job would cost less"
     return ""

@@ -19,9 +19,7 @@ def check(argv: Sequence[str], search_path: str | None) -> None:
     if shutil.which(name, path=search_path):
         return
     if os.path.exists(name):
-        fix = (
-            f"run it as `python {name}`" if name.endswith(".py") else f"`chmod +x` it, and run it as ./{name}"
-        )
+        fix = f"run it as `python {name}`" if name.endswith(".py") else f"`chmod +x` it, and run it as ./{name}"
         status = Status.NOT_EXECUTABLE if "/" in name else Status.NOT_FOUND
         raise DaskSlurmError(f"the command {name!r} cannot be executed", fix, status)
     fix = "check its spelling, and activate its environment before daskslurm starts"
@@ -39,9 +37,7 @@ class Command:
         except OSError as error:
             cause = f"the command {argv[0]!r} cannot be executed: {error.strerror}"
             status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
-            raise DaskSlurmError(
-                cause, "check its first line, which must name an interpreter", status
-            ) from None
+            raise DaskSlurmError(cause, "check its first line, which must name an interpreter", status) from None
         self._process = process
         self._guard(process.pid)
         with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why

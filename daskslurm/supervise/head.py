@@ -97,9 +97,7 @@ class Head:
             await startup.start(plan)
             transport = (await startup.prove(plan)).transport
             rates = await startup.measure(plan)
-            self._run.write(
-                Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings), transport, rates)
-            )
+            self._run.write(Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings), transport, rates))
         self._verdict.end(Status.OK, "examined")
 
     async def _serve(self, plan: Plan, published: Path) -> None:
@@ -143,9 +141,7 @@ class Head:
             self._verdict.end(status, "the command succeeded")
         else:  # it may only have been the first to notice that the cluster broke
             cause = f"the command {text.ending(code)}"
-            self._verdict.fail(
-                Failure(self._name, report.RUNNING, cause, "see its output above", status, True)
-            )
+            self._verdict.fail(Failure(self._name, report.RUNNING, cause, "see its output above", status, True))
             self._end.command_status = status
 
     def _own_failure(self, error: DaskSlurmError) -> None:
@@ -182,9 +178,7 @@ class Head:
 
     def _remove_workers(self, node: str) -> None:
         if self._plan and node in self._plan.nodes:
-            self._startup.tell_scheduler(
-                "drop", workers=[worker.name for worker in self._plan.nodes[node].workers]
-            )
+            self._startup.tell_scheduler("drop", workers=[worker.name for worker in self._plan.nodes[node].workers])
         self._moved()
 
     def signalled(self, number: int) -> None:

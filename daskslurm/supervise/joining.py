@@ -50,9 +50,7 @@ async def join(
                 return run, outcome
             if "contact.json" in names and (contact := run.read(Contact)):
                 try:
-                    return run, await call(
-                        run, contact.addresses, contact.port, key(), kind, attempt, **fields
-                    )
+                    return run, await call(run, contact.addresses, contact.port, key(), kind, attempt, **fields)
                 except ConnectionError as error:
                     where = f"{', '.join(contact.addresses)} port {contact.port}"
                     on_problem(run, f"cannot reach the head on {contact.node} ({where}): {error}")

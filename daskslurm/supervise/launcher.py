@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from daskslurm import codec, text
 from daskslurm.errors import DaskSlurmError, Status
@@ -25,9 +26,7 @@ _LINK_DEADLINE = 2.0
 
 
 class Launcher:
-    def __init__(
-        self, run: RunDirectory, request: Request, settings: Settings, key: bytes, first_node: str
-    ) -> None:
+    def __init__(self, run: RunDirectory, request: Request, settings: Settings, key: bytes, first_node: str) -> None:
         self._run = run
         self._request = request
         self._settings = settings
@@ -57,7 +56,8 @@ class Launcher:
         exited = asyncio.ensure_future(process.wait())
         for work in (self._attend(), self._expect_head()):
             self._background.start(work)
-        await asyncio.wait([exited, self._outcome], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [exited, self._outcome]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._outcome.done():
             await asyncio.wait([self._outcome], timeout=0.3 if self._head else 0)
             self._relay(errors)
@@ -88,9 +88,7 @@ class Launcher:
 
     def _blame_head(self, error: DaskSlurmError) -> None:
         if not self._outcome.done():
-            self._settle(
-                self._run.read(Outcome) or aftermath.in_place_of_head(self._run, self._head_name, error)
-            )
+            self._settle(self._run.read(Outcome) or aftermath.in_place_of_head(self._run, self._head_name, error))
 
     def _tell(self, kind: str, **fields: object) -> None:
         if self._head:
@@ -113,9 +111,7 @@ class Launcher:
                 return
             self._background.start(self._expect_outcome())
         if reached.fell_silent:
-            cause = (
-                f"the head's node died or is cut off: silent for {text.duration(self._settings.node_timeout)}"
-            )
+            cause = f"the head's node died or is cut off: silent for {text.duration(self._settings.node_timeout)}"
             raise DaskSlurmError(cause, "ask your administrators about this node", Status.DIED)
         await asyncio.sleep(0.3)  # srun may yet say how it died
         raise roster.task_ended(self._ended.get(self._head_name, "its link closed"), joined=True)
@@ -125,13 +121,9 @@ class Launcher:
         if not self._run.read(Contact):
             cause = f"no agent started within {text.duration(self._settings.start_timeout)}"
             fix = "another step may hold the job's CPUs or GPUs: end it, or pass --srun-arg=--overlap"
-            raise DaskSlurmError(
-                cause + (f" ({self._srun_said})" * bool(self._srun_said)), fix, Status.NOT_READY
-            )
+            raise DaskSlurmError(cause + (f" ({self._srun_said})" * bool(self._srun_said)), fix, Status.NOT_READY)
         if not self._head:
-            logs.say(
-                "warning: this host cannot reach the head, so Ctrl-C will kill the cluster without a clean-up"
-            )
+            logs.say("warning: this host cannot reach the head, so Ctrl-C will kill the cluster without a clean-up")
 
     async def _expect_outcome(self) -> None:
         await asyncio.sleep(_STOP_DEADLINE)
@@ -145,29 +137,19 @@ class Launcher:
     async def _stop_unlinked(self, number: int) -> None:
         await asyncio.sleep(_LINK_DEADLINE)
         if not self._head and not self._outcome.done():
-            ending = (
-                (Status.INTERRUPTED, "interrupted")
-                if number == signal.SIGINT
-                else (Status.CANCELLED, "cancelled")
-            )
-            self._settle(
-                self._run.read(Outcome) or aftermath.record(self._run, Outcome(*ending, time.time()))
-            )
+            ending = (Status.INTERRUPTED, "interrupted") if number == signal.SIGINT else (Status.CANCELLED, "cancelled")
+            self._settle(self._run.read(Outcome) or aftermath.record(self._run, Outcome(*ending, time.time())))
 
     def _step_ended(self, code: int) -> None:
         stops = [message["number"] for message in self._unsent if message.get("number") in signals.STOPS]
         if stops and not self._head and not self._run.read(Outcome):
             self._settle(aftermath.record(self._run, Outcome(Status.CANCELLED, "cancelled", time.time())))
         elif self._head_name in self._ended or self._settings.local:
-            how = (
-                self._ended.get(self._head_name) or f"Exited with exit code {code}" * (code >= 0) or "Killed"
-            )
+            how = self._ended.get(self._head_name) or f"Exited with exit code {code}" * (code >= 0) or "Killed"
             self._blame_head(roster.task_ended(how, joined=bool(self._head)))
         elif self._head:
             cause = f"srun {text.ending(code)}, and the agents with it"
-            self._blame_head(
-                DaskSlurmError(cause, "use scancel or `daskslurm down` to stop a job", Status.DIED)
-            )
+            self._blame_head(DaskSlurmError(cause, "use scancel or `daskslurm down` to stop a job", Status.DIED))
         else:
             cause = f"srun could not start the agents: {self._srun_said or text.ending(code)}"
             self._blame_head(DaskSlurmError(cause, "check --srun-arg, or run `srun daskslurm up` yourself"))

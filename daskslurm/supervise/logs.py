@@ -39,9 +39,7 @@ def tail(path: Path) -> tuple[str, ...]:
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            lines = [
-                line[:200] for line in file.read().decode(errors="replace").splitlines() if line.strip(" ^~")
-            ]
+            lines = [line[:200] for line in file.read().decode(errors="replace").splitlines() if line.strip(" ^~")]
     except OSError:
         return ()
     return tuple([line for line in lines if " - INFO - " not in line][-_TAIL_LINES:] or lines[-3:])

@@ -72,14 +72,10 @@ def everything() -> list[Sighting]:
     jobs = [job for name in _clusters() for job in JobDirectory.all(name)]
     queued = queue.mine() if jobs and commands.available("squeue") else {}
     jobs += JobDirectory.all(paths.LOCAL)
-    sightings = [
-        sight(job, queued.get(job.id)) for job in sorted(jobs, key=JobDirectory.changed, reverse=True)
-    ]
+    sightings = [sight(job, queued.get(job.id)) for job in sorted(jobs, key=JobDirectory.changed, reverse=True)]
     # A local cluster on another host cannot be seen from here, and may be alive.
     elsewhere = [
-        one
-        for one in sightings
-        if one.job.is_local and not one.outcome and socket.gethostname() not in one.job.id
+        one for one in sightings if one.job.is_local and not one.outcome and socket.gethostname() not in one.job.id
     ]
     paths.prune(jobs, {*queued, *(one.job.id for one in sightings if one.live or one in elsewhere)})
     return [one for one in sightings if one.job.path.exists()]
@@ -92,16 +88,10 @@ def find(job_id: str | int | None, ended_too: bool = False) -> Sighting:
     name = str(job_id)
     if not paths.is_job_id(name):
         raise UsageError(f"{name!r} is not a job id", "`daskslurm status` lists yours")
-    candidates = [
-        JobDirectory.of(cluster, name) for cluster in (_clusters() if name.isdigit() else [paths.LOCAL])
-    ]
-    stored = [
-        job for job in candidates if job.id in {one.id for one in JobDirectory.all(job.path.parent.name)}
-    ]
+    candidates = [JobDirectory.of(cluster, name) for cluster in (_clusters() if name.isdigit() else [paths.LOCAL])]
+    stored = [job for job in candidates if job.id in {one.id for one in JobDirectory.all(job.path.parent.name)}]
     if not (job := next(iter(stored or candidates), None)) or not (stored or asks_slurm(job)):
-        raise DaskSlurmError(
-            f"there is no cluster {name} in {text.path(paths.home())}", "check DASKSLURM_HOME"
-        )
+        raise DaskSlurmError(f"there is no cluster {name} in {text.path(paths.home())}", "check DASKSLURM_HOME")
     entry = queue.mine().get(name) if asks_slurm(job) else None
     if not stored and not entry:
         slurm_job.own(name)  # says whether it is unknown or another user's

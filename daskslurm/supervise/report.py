@@ -44,9 +44,7 @@ def pointer(root: Group) -> str:
 def failure_report(outcome: Outcome, run: RunDirectory) -> list[str]:
     root, *others = rank(outcome.failures)
     first = root.first
-    also = [
-        f"{text.hosts(other.hosts)}: {other.first.cause}" for other in others if not other.first.consequence
-    ]
+    also = [f"{text.hosts(other.hosts)}: {other.first.cause}" for other in others if not other.first.consequence]
     log = run.log(first.host) if first.host in run.logs() else run.path
     rows = [
         *(("also", line) for line in text.few(also, 4)),
@@ -77,9 +75,7 @@ def closing_lines(outcome: Outcome, run: RunDirectory) -> list[str]:
 def as_error(outcome: Outcome, run: RunDirectory) -> DaskSlurmError:
     """For those who were waiting for a cluster that is no more."""
     if not outcome.failures:
-        return DaskSlurmError(
-            f"the cluster of job {run.job.id} has ended: {outcome.reason}", "start a new one"
-        )
+        return DaskSlurmError(f"the cluster of job {run.job.id} has ended: {outcome.reason}", "start a new one")
     root = rank(outcome.failures)[0]
     where = f"job {run.job.id} failed on {text.hosts(root.hosts)} while {root.first.phase}"
     fix = "; ".join(filter(None, [root.first.fix, f"logs in {text.path(run.path)}"]))

@@ -28,9 +28,7 @@ def task_ended(how: str, joined: bool) -> DaskSlurmError:
     if "Out Of Memory" in how:
         return DaskSlurmError("the agent was killed as the node ran out of memory", MORE_MEMORY, Status.DIED)
     if joined or not how.startswith("Exited"):
-        return DaskSlurmError(
-            f"the agent died ({how})", "ask your administrators about this node", Status.DIED
-        )
+        return DaskSlurmError(f"the agent died ({how})", "ask your administrators about this node", Status.DIED)
     fix = "see its error above; every node must see this Python environment, with daskslurm in it"
     return DaskSlurmError(f"the agent could not start ({how})", fix)
 
@@ -59,16 +57,12 @@ class Roster:
         least = self._settings.min_nodes
         return bool(least and self._head not in gone and len(self._meeting.expected) - len(gone) >= least)
 
-    def blame(
-        self, errors: dict[str, DaskSlurmError], consequence: bool = False, tail: Iterable[str] = ()
-    ) -> bool:
+    def blame(self, errors: dict[str, DaskSlurmError], consequence: bool = False, tail: Iterable[str] = ()) -> bool:
         """Returns whether the cluster goes on."""
         errors = {node: error for node, error in errors.items() if node in self._meeting.expected}
         if self._verdict.reached or not self.can_spare(errors):
             for node, error in errors.items():
-                failure = Failure(
-                    node, self.phase, error.cause, error.fix, error.status, consequence, tail=tuple(tail)
-                )
+                failure = Failure(node, self.phase, error.cause, error.fix, error.status, consequence, tail=tuple(tail))
                 self._verdict.fail(failure)
             return not self._verdict.reached
         for node, error in errors.items():
@@ -82,21 +76,15 @@ class Roster:
     def lost(self, node: str, silent: bool, network: str) -> None:
         if silent:
             where = f" on {network}" if network else ""
-            cause = (
-                f"the node died or is cut off: silent{where} for {text.duration(self._settings.node_timeout)}"
-            )
+            cause = f"the node died or is cut off: silent{where} for {text.duration(self._settings.node_timeout)}"
         else:
             cause = "the agent died, or its node did"
-        fix = (
-            "ask your administrators about this node; --min-nodes with sbatch's --no-kill goes on without one"
-        )
+        fix = "ask your administrators about this node; --min-nodes with sbatch's --no-kill goes on without one"
         self.blame({node: DaskSlurmError(cause, fix, Status.DIED)}, tail=logs.tail(self._run.log(node)))
 
     def signalled(self, node: str, number: int) -> None:
         cause = f"the agent was sent {signal.Signals(number).name}, and the rest of the job was not"
-        self.blame(
-            {node: DaskSlurmError(cause, "use scancel or `daskslurm down` to stop a job", Status.DIED)}
-        )
+        self.blame({node: DaskSlurmError(cause, "use scancel or `daskslurm down` to stop a job", Status.DIED)})
 
     def late(self, nodes: Iterable[str]) -> dict[str, DaskSlurmError]:
         """Why each of `nodes` has held up the start, as far as can be told from here."""

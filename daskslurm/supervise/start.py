@@ -43,12 +43,8 @@ def start(settings: Settings, argv: Sequence[str], purpose: str = "up") -> Resul
         raise UsageError("this is not a Slurm allocation", _OUTSIDE_FIX)
     if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
         return Result()
-    request = dataclasses.replace(
-        request, job=task.job_id(), restarts=task.restart_count(), login=task.submit_host()
-    )
-    alone_without_srun = (
-        where is Place.TERMINAL and len(task.step_nodes()) == 1 and not commands.available("srun")
-    )
+    request = dataclasses.replace(request, job=task.job_id(), restarts=task.restart_count(), login=task.submit_host())
+    alone_without_srun = where is Place.TERMINAL and len(task.step_nodes()) == 1 and not commands.available("srun")
     if where is Place.TASK or alone_without_srun:
         return _be_task(request, settings)
     if not commands.available("srun"):
@@ -132,9 +128,7 @@ def _be_task(request: Request, settings: Settings) -> Result:
     cluster = task.cluster_name() or "slurm"
     directory = JobDirectory.of(cluster, request.job)
     if own.node_id:
-        ending = asyncio.run(
-            node.follow(lambda: directory.announced(task.step_name()), own, settings.start_timeout)
-        )
+        ending = asyncio.run(node.follow(lambda: directory.announced(task.step_name()), own, settings.start_timeout))
         return Result(ending.status, directory.announced(task.step_name()), ending.outcome)
     nodes = tuple(task.step_nodes())
     request = dataclasses.replace(request, nodes=nodes, job_end=task.end_time(), job_cpus=task.job_cpus())

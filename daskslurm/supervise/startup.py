@@ -99,9 +99,7 @@ class Startup:
         self._enter(report.CHECKING)
         reached, held = sum(node.grant.cpus or 0 for node in self.nodes), self._request.job_cpus or 0
         if reached < held and not self._roster.dropped:
-            self.warnings.append(
-                f"this step has {reached} of the job's {held} CPUs; {checks.WHOLE_NODE_SRUN}"
-            )
+            self.warnings.append(f"this step has {reached} of the job's {held} CPUs; {checks.WHOLE_NODE_SRUN}")
 
     async def find_network(self) -> Network:
         """Raises `Refusal`."""
@@ -114,7 +112,7 @@ class Startup:
         if len(self.nodes) == 1:
             return candidates[0]
         self._enter(report.NETWORK)
-        refusals = []
+        refusals: list[Refusal] = []
         for candidate in candidates:
             self._meeting.replies["probed"].clear()
             self._meeting.tell_all("probe", address=candidate.head.address)
@@ -150,9 +148,7 @@ class Startup:
             self._meeting.tell(name, "plan", node=node, shared=plan.shared, **extra)
         listening = await self._from_head("listening")
         self._enter(report.WORKERS)
-        self._meeting.tell_all(
-            "relay", to=WORKERS, message={"kind": "join", "address": listening["fast_address"]}
-        )
+        self._meeting.tell_all("relay", to=WORKERS, message={"kind": "join", "address": listening["fast_address"]})
         await self._from_all("started", spare_at=0.9)
         return listening
 
@@ -165,9 +161,7 @@ class Startup:
             members = self.members(plan)
             self._meeting.replies["verified"].clear()
             self.tell_scheduler("verify", probes=proof.ring(members))
-            findings = [
-                codec.load(proof.Finding, one) for one in (await self._from_head("verified"))["findings"]
-            ]
+            findings = [codec.load(proof.Finding, one) for one in (await self._from_head("verified"))["findings"]]
             if members != self.members(plan):
                 continue  # a node was lost meanwhile, and its neighbour's finding means nothing
             found = proof.judge(members, findings, plan.shared.mode, self._settings.mode == "auto")
@@ -185,9 +179,5 @@ class Startup:
             async with asyncio.timeout((len(pairs) + 1) * self._settings.node_timeout):
                 rates = (await self._meeting.from_one(self._head, "measured"))["rates"]
         except TimeoutError:
-            raise DaskSlurmError(
-                f"the scheduler did not measure {text.count(len(pairs), 'link')} in time"
-            ) from None
-        return {
-            node_of[worker]: {node_of[peer]: rate} for (worker, peer), rate in zip(pairs, rates, strict=True)
-        }
+            raise DaskSlurmError(f"the scheduler did not measure {text.count(len(pairs), 'link')} in time") from None
+        return {node_of[worker]: {node_of[peer]: rate} for (worker, peer), rate in zip(pairs, rates, strict=True)}

@@ -23,18 +23,14 @@ from daskslurm.supervise.lookup import Sighting
 
 def directives(settings: Settings) -> list[str]:
     values = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.directive}
-    asked = [
-        flag(name) if value is True else f"{flag(name)}={value}" for name, value in values.items() if value
-    ]
+    asked = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in values.items() if value]
     # Without these, a site's defaults may refuse the requeue, or wipe the first run's log.
     implied = ["--requeue", "--open-mode=append"] * bool(settings.max_requeues) + ["--no-kill"] * bool(
         settings.min_nodes
     )
     for argument in settings.sbatch_arg:
         if not argument.startswith("-"):
-            raise UsageError(
-                f"the sbatch argument {argument!r} is no option", "write it as --sbatch-arg=--name=value"
-            )
+            raise UsageError(f"the sbatch argument {argument!r} is no option", "write it as --sbatch-arg=--name=value")
     return [*asked, *implied, *settings.sbatch_arg]
 
 
@@ -51,9 +47,7 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
             flags.append(f"{flag(name)}={getattr(settings, name)}")
         else:
             items = value if isinstance(value, list | tuple) else [value]
-            flags += [
-                f"{flag(name)}={json.dumps(item) if isinstance(item, Mapping) else item}" for item in items
-            ]
+            flags += [f"{flag(name)}={json.dumps(item) if isinstance(item, Mapping) else item}" for item in items]
     return flags
 
 
@@ -70,9 +64,7 @@ def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str])
         *["--"] * bool(command),
         *command,
     ]
-    home = [f"export {paths.HOME_VARIABLE}={shlex.quote(str(paths.home()))}"] * (
-        paths.HOME_VARIABLE in os.environ
-    )
+    home = [f"export {paths.HOME_VARIABLE}={shlex.quote(str(paths.home()))}"] * (paths.HOME_VARIABLE in os.environ)
     return batch.script(directives(settings), [*home, *settings.setup], argv)
 
 

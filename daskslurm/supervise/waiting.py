@@ -43,9 +43,7 @@ def follow(first: Sighting) -> Iterator[Sighting]:
 def describe(now: Sighting) -> str:
     if now.state == lookup.PENDING and now.entry:
         start = now.entry.start
-        expected = (
-            f", expected to start at {time.strftime('%a %H:%M', time.localtime(start))}" if start else ""
-        )
+        expected = f", expected to start at {time.strftime('%a %H:%M', time.localtime(start))}" if start else ""
         return "in the queue" + f" ({now.entry.reason})" * (now.entry.reason != "None") + expected
     if not (progress := now.run.read(Progress) if now.run else None):
         return "starting"

@@ -45,13 +45,10 @@ class WindingUp:
         by_command = bool(root and root.first.consequence and status == self.command_status)
         why = report.pointer(root) if root and not by_command else ""
         await meeting.adjourn(why, root.hosts if root else (), _FAREWELL_DEADLINE)
-        farewells = {
-            name: codec.load(Farewell, one["farewell"]) for name, one in meeting.replies["stopped"].items()
-        }
+        farewells = {name: codec.load(Farewell, one["farewell"]) for name, one in meeting.replies["stopped"].items()}
         told = [(name, note) for name, farewell in farewells.items() for note in farewell.notes]
         told += [
-            (name, "the agent did not stop when asked")
-            for name in meeting.missing("stopped") & meeting.links.keys()
+            (name, "the agent did not stop when asked") for name in meeting.missing("stopped") & meeting.links.keys()
         ]
         notes += [f"{hosts}: {note}" for hosts, note in text.fold(told)]
 
@@ -71,9 +68,7 @@ class WindingUp:
             if failures:
                 notes += [f"network errors rose: {alarm}" for alarm in fabric.alarms[:3]]
 
-        requeue = (
-            by_command and status == Status.REQUEUE and self._request.restarts < self._settings.max_requeues
-        )
+        requeue = by_command and status == Status.REQUEUE and self._request.restarts < self._settings.max_requeues
         if requeue:
             failures, reason = (
                 [],
@@ -85,7 +80,5 @@ class WindingUp:
             notes += self.explanations
         with suppress(DaskSlurmError):  # the nodes' notes tell of a full disk
             if summary:
-                store.write_record(
-                    self._run.summary_file, {"status": int(status), "reason": reason, **summary}
-                )
+                store.write_record(self._run.summary_file, {"status": int(status), "reason": reason, **summary})
         return Outcome(status, reason, time.time(), tuple(failures), tuple(notes), tuple(self.lines), requeue)

@@ -104,9 +104,7 @@ class Host:
     def processes(self, uid):
         """Command lines, by pid inside the host."""
         rows = self.root("ps", "-ww", "-o", "pid=,stat=,args=", "-u", str(uid), check=False).splitlines()
-        return {
-            int(pid): args for pid, state, args in (row.split(None, 2) for row in rows) if state[0] != "Z"
-        }
+        return {int(pid): args for pid, state, args in (row.split(None, 2) for row in rows) if state[0] != "Z"}
 
     def halt(self):
         """Ending a host's first process ends all of them."""

@@ -25,12 +25,8 @@ def obstacle():
         return f"the Slurm lab needs {', '.join(missing)}; docs/development.md lists the packages"
     as_user = ["setpriv", "--reuid=61001", "--regid=61001", "--clear-groups"]
     argv = [*as_user, sys.executable, "-P", "-c", "import daskslurm"]
-    if subprocess.run(argv, capture_output=True, cwd="/", timeout=60).returncode or sys.prefix.startswith(
-        "/tmp/"
-    ):
-        return (
-            "lab jobs run as an ordinary user, so Python and daskslurm must be readable by all, outside /tmp"
-        )
+    if subprocess.run(argv, capture_output=True, cwd="/", timeout=60).returncode or sys.prefix.startswith("/tmp/"):
+        return "lab jobs run as an ordinary user, so Python and daskslurm must be readable by all, outside /tmp"
     return None
 
 
@@ -58,9 +54,7 @@ class Lab:
             (self.directory / name).mkdir()
         self._write_etc(nodes, cpus, memory, gpus)
         self.switch.boot()
-        self.switch.shell(
-            "for net in eth0 ib0; do ip link add br-$net type bridge; ip link set br-$net up; done"
-        )
+        self.switch.shell("for net in eth0 ib0; do ip link add br-$net type bridge; ip link set br-$net up; done")
         self.login.boot()
         self._plug(self.login, "eth0", "10.77.0.250")
         munge = self.directory / "munge"
@@ -71,9 +65,7 @@ class Lab:
             "seed-file": "seed",
             "pid-file": "pid",
         }
-        self.login.root(
-            "munged", "--force", *(f"--{option}={munge / name}" for option, name in files.items())
-        )
+        self.login.root("munged", "--force", *(f"--{option}={munge / name}" for option, name in files.items()))
         self.login.root("slurmctld", "-c")
         for node in self.nodes:
             self.boot(node)
@@ -94,9 +86,7 @@ class Lab:
         def all_idle():
             if set(now := states()) - {"idle", "completing", "unknown", "unknown*"}:
                 for node in self.nodes:
-                    self.login.root(
-                        "scontrol", "update", f"nodename={node.name}", "state=resume", check=False
-                    )
+                    self.login.root("scontrol", "update", f"nodename={node.name}", "state=resume", check=False)
             return set(now) == {"idle"}
 
         wait_until(all_idle, lambda: f"idle nodes, but they are {states()}", deadline=120, pause=0.1)

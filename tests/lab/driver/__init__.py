@@ -12,7 +12,5 @@ def build(directory):
     directory.mkdir(exist_ok=True)
     for source, library in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
         flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-Bsymbolic", f"-Wl,-soname,{library}"]
-        subprocess.run(
-            ["gcc", *flags, "-o", directory / library, Path(__file__).with_name(source)], check=True
-        )
+        subprocess.run(["gcc", *flags, "-o", directory / library, Path(__file__).with_name(source)], check=True)
     return {"LD_LIBRARY_PATH": str(directory), "UCX_MODULES": "^cuda"}

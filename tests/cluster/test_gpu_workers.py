@@ -1,0 +1,100 @@
+"""The real dask-cuda and UCX, on the stand-in driver."""
+
+import os
+
+import pytest
+
+from tests.lab.user import found
+
+pytestmark = [pytest.mark.slurm, pytest.mark.rapids]
+GIB = 2**30
+UUID = "00000000-0000-0000-0000-00000000000"
+
+
+def test_dask_cuda_workers_merge_over_ucx(user, stand_in):
+    job = user.up(
+        "-N2 -c2 --mem=3G --gpus-per-node=2", "--mode ucx --rmm-pool-size 0 -- python examples/merge.py", stand_in
+    )
+    log = job.wait()
+    assert "4 workers on 2 nodes, UCX tcp on ib0, 4 distinct GPUs" in log and "the result is correct" in log
+    assert job.record("summary")["usage"]["gpu_use"] == 0.25
+    user.assert_nothing_left()
+
+
+def test_each_worker_is_near_its_own_gpu_and_each_role_has_its_ucx_config(user, stand_in):
+    near = sorted(os.sched_getaffinity(0))[:2][::-1]
+    env = stand_in | {
+        "STANDIN_CPUS": f"{near[0]}{near[-1]}",
+        "DASK_DASKSLURM__RMM_POOL_SIZE": "0",
+        "DASK_UCX__NVLINK": "1",
+    }
+    names = "$CUDA_VISIBLE_DEVICES distributed-ucxx.nvlink distributed-ucxx.create-cuda-context"
+    log = user.sbatch(f"-N1 --gpus-per-node=2 sbatch/nvlink.sh python describe.py {names}", env).wait()
+    roles = found(log)
+    first, second = roles["workers"]["node01-0"], roles["workers"]["node01-1"]
+    assert (first["$CUDA_VISIBLE_DEVICES"], first["cpus"]) == ("0,1", near[:1])
+    assert (second["$CUDA_VISIBLE_DEVICES"], second["cpus"]) == ("1,0", near[-1:])
+    assert roles["scheduler"]["$CUDA_VISIBLE_DEVICES"] == "0"
+    assert first["store"] == "DeviceHostFile" and first["device_limit"] == int(0.8 * 16 * GIB)
+    assert first["address"].startswith("ucx+daskslurm://") and first["nanny"].startswith("tcp+daskslurm://")
+    for role in (first, second, roles["scheduler"], roles["command"]):
+        assert role["distributed-ucxx.nvlink"] is role["distributed-ucxx.create-cuda-context"] is True
+    assert "Dask ignores DASK_UCX__NVLINK" in log
+
+
+def test_gpus_named_by_uuid_and_mig_slices(user, stand_in):
+    script = f"srun env CUDA_VISIBLE_DEVICES=GPU-{UUID}1,MIG-{UUID}0 daskslurm up -- python describe.py '$CUDA_VISIBLE_DEVICES'"
+    log = user.batch("-N1 -c2 --gpus=2", script, stand_in).wait()
+    whole, slice_ = (found(log)["workers"][f"node01-{index}"] for index in (0, 1))
+    assert whole["$CUDA_VISIBLE_DEVICES"].startswith("GPU-") and whole["device_limit"] == int(0.8 * 16 * GIB)
+    assert slice_["$CUDA_VISIBLE_DEVICES"].startswith("MIG-") and slice_["device_limit"] == int(0.8 * 2 * GIB)
+    assert "mode tcp (auto: ib is not possible on node01: no active RDMA port" in log
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("-N2 --gpus=3", "2 nodes, 3 workers"),
+        ("-N2 --ntasks-per-node=2 --gpus-per-task=1", "2 nodes, 4 workers"),
+        ("-N2 --exclusive", "node[01-02]: 2 GPU workers"),
+        ("-N1 : -N1 --gpus=2", ": 2 GPU workers"),
+        ("-N1", "mode tcp (auto: no GPU workers)"),
+    ],
+)
+def test_every_gpu_of_the_job_and_no_other_gets_a_worker(user, stand_in, options, expected):
+    assert expected in user.up(options, "--dry-run", stand_in).wait()
+
+
+def test_auto_takes_nvlink_on_one_node_and_sizes_the_pools(user, stand_in):
+    log = user.up("-N1 -c2 --gpus=2", "--dry-run", stand_in | {"STANDIN_NVLINK": "1"}).wait()
+    assert "mode nvlink (auto: one node with linked GPUs)" in log and "RMM pool 10.3 GiB to 11.2 GiB" in log
+    assert log.count("distributed-ucxx.rmm.pool-size=1000000000") == 1
+
+
+def test_exclusive_gpus_are_refused_under_ucx(user, stand_in):
+    assert "exclusive-process" in user.up("--gpus=1", "--mode ucx", stand_in | {"STANDIN_EXCLUSIVE": "1"}).wait(69)
+
+
+def test_two_workers_on_one_gpu_are_caught(user, stand_in):
+    user.write(
+        "grab.py", "import ctypes, os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\nctypes.CDLL('libcuda.so.1').cuInit(0)"
+    )
+    log = user.up("-c2 --gpus=2", "--start-method spawn --preload grab -- true", stand_in).wait(69)
+    assert "two workers are on the same GPU" in log
+
+
+def test_a_preload_that_starts_cuda_is_refused(user, stand_in):
+    user.write("eager.py", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    assert "importing eager starts CUDA" in user.up("--gpus=1", "--preload eager -- true", stand_in).wait(2)
+
+
+def test_a_tcp_client_gathers_a_gpu_object_through_host_memory(user, stand_in):
+    command = ["--", "python", "-c", "import gather_device_object as job; job.main()"]
+    log = user.up("-c2 --gpus=2", ["--mode=ucx", "--rmm-pool-size=0", *command], stand_in).wait()
+    assert "between workers: device" in log and "gathered: host" in log
+
+
+def test_an_idle_ucx_worker_does_not_spin(user):
+    measure = "import time; t = time.process_time(); await asyncio.sleep(3); return (time.process_time() - t) / 3"
+    code = f"import asyncio, distributed\nasync def idle(): {measure}\nprint('FOUND', max(distributed.Client().run(idle).values()))"
+    assert found(user.up("-N2", ["--mode=ucx", "--", "python", "-c", code]).wait()) < 0.3  # spinning is 0.6 and more

@@ -1,0 +1,51 @@
+"""Choosing the network on real interfaces and routes."""
+
+import pytest
+
+from tests.lab.user import found
+
+pytestmark = pytest.mark.slurm
+
+
+def addresses(log):
+    return sorted(worker["address"].split("//")[1].split(":")[0] for worker in found(log)["workers"].values())
+
+
+def test_a_routed_fabric_with_other_names_and_decoys(alter, user):
+    rename = "ip link set {0} down; ip link set {0} name {1}; ip link set {1} up"
+    alter("node02", rename.format("ib0", "ibp3s0"), rename.format("ibp3s0", "ib0"))
+    move = "ip address flush dev ibp3s0; ip address add {}/24 dev ibp3s0"
+    alter("node02", move.format("10.78.2.2") + "; ip route add 10.78.0.0/24 dev ibp3s0", move.format("10.78.0.2"))
+    alter("node01", "ip route add 10.78.2.0/24 dev ib0", "ip route del 10.78.2.0/24")
+    for node in ("node01", "node02"):
+        decoy = "ip link add ib9 type veth peer name docker0; ip link set ib9 up; ip link set docker0 up"
+        decoy += f"; ip address add 192.168.9.1/24 dev ib9; ip address add 172.17.0.{node[-1]}/16 dev docker0"
+        alter(node, decoy, "ip link delete ib9")
+    log = user.up("-N2", "-- python describe.py").wait()
+    assert addresses(log) == ["10.78.0.1", "10.78.2.2"] and "ib0, ibp3s0 (2 routed subnets)" in log
+
+
+def test_a_fabric_that_drops_packets_is_passed_over_with_a_warning(firewall, user):
+    firewall("node02", "iifname ib0 drop")
+    log = user.up("-N2", "-- python describe.py").wait()
+    assert addresses(log) == ["10.77.0.1", "10.77.0.2"]
+    assert "warning: using a slower network, as node02: cannot reach node01 over ib0" in log
+
+
+def test_a_node_off_the_fabric_is_named(alter, user):
+    alter("node02", "ip link set ib0 down", "ip link set ib0 up")
+    assert "using a slower network, as node02 cannot join ib0" in user.run("salloc -N3 daskslurm up --dry-run")
+
+
+def test_a_host_name_on_loopback_is_not_published(alter, user):
+    hosts = user.write("hosts", "127.0.1.1 node01\n127.0.0.1 localhost\n10.77.0.250 login\n10.77.0.2 node02\n")
+    alter("node01", f"mount --bind {hosts} /etc/hosts", "umount /etc/hosts")
+    output = user.run("salloc -N2 daskslurm up --dry-run")
+    assert "listens tcp+daskslurm://10.77.0.1, tcp+daskslurm://10.78.0.1" in output
+
+
+@pytest.mark.parametrize("wanted", ["eth0", "e*", "10.77.0.0/16"])
+def test_the_interface_can_be_named(user, wanted):
+    assert "network eth0 (10.77.0.0/24)" in user.run(
+        ["salloc", "-N2", "daskslurm", "up", "--dry-run", "--interface", wanted]
+    )

@@ -1,0 +1,49 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+from hypothesis import settings
+
+from daskslurm.node.gpus import find_gpus
+from tests.lab import guests, slurm
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rdma", action="store_true", help="also boot the Soft-RoCE guests")
+    parser.addoption("--require", default="", help="markers, with commas, whose tests fail where they would skip")
+
+
+def _obstacles(config):
+    rapids = all(map(find_spec, ("dask_cuda", "distributed_ucxx")))
+    no_rapids = None if rapids else "needs dask-cuda and distributed-ucxx: install daskslurm[cu12]"
+    return {
+        "slurm": slurm.obstacle,
+        "rapids": lambda: no_rapids,
+        "rdma": lambda: (no_rapids or guests.obstacle()) if config.getoption("rdma") else "slow: pass --rdma",
+        "gpu": lambda: no_rapids or (None if find_gpus(None)[0] and find_spec("cupy") else "needs a GPU, and CuPy"),
+    }
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    for marker, obstacle in _obstacles(config).items():
+        marked = [item for item in items if item.get_closest_marker(marker)]
+        if marked and (reason := obstacle()):
+            if marker in config.getoption("require").split(","):
+                raise pytest.UsageError(f"the {marker} tests are required, but: {reason}")
+            for item in marked:
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A state directory of the test's own, away from the user's config and from any job."""
+    for name in [name for name in os.environ if name.startswith(("DASK", "SLURM"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("DASKSLURM_HOME", str(tmp_path / "state"))
+    (tmp_path / "state").mkdir()
+    return tmp_path / "state"

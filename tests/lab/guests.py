@@ -1,0 +1,2 @@
+def obstacle():
+    return "later"
