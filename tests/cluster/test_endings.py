@@ -1,0 +1,109 @@
+"""Cancelling, interrupting, warnings, time limits and requeues."""
+
+import runpy
+
+import numpy as np
+import pytest
+import zarr
+
+from tests.lab.hosts import wait_until
+from tests.lab.user import PROJECT
+
+pytestmark = pytest.mark.slurm
+# Its handler shows that the cluster is still up when the command hears of the end.
+PATIENT = """
+import signal, sys, time, daskslurm, distributed
+client = distributed.Client()
+def last_words(*_):
+    print("last task:", client.submit(sum, [1, 2]).result(timeout=4)); sys.exit(0)
+signal.signal(signal.SIGTERM, last_words)
+print("holding")
+while not daskslurm.ending(): time.sleep(0.05)
+print("ending: True")
+time.sleep(999)
+"""
+COMMAND = ["--", "python", "-c", PATIENT]
+
+
+def test_scancel(user):
+    job = user.up("-N2", COMMAND).expect("holding")
+    user.run(f"scancel {job.id}")
+    log = job.wait(None)
+    assert "last task: 3" in log and "daskslurm: cancelled (exit 143)" in log and "Traceback" not in log
+    user.assert_nothing_left()
+
+
+def test_scancel_while_starting(user):
+    job = user.up("-N3", COMMAND).expect("3 workers, mode")
+    user.run(f"scancel {job.id}")
+    log = job.wait(None)
+    assert "(exit 143)" in log and "Traceback" not in log and "failed" not in log
+    user.assert_nothing_left()
+
+
+def test_ctrl_c(user):
+    user.write("patient.py", PATIENT)
+    terminal = user.terminal("salloc -N2 bash --norc")
+    terminal.expect("bash-")
+    terminal.type("daskslurm up -- python patient.py; echo status $?\n")
+    terminal.expect("holding")
+    terminal.type("\x03")
+    terminal.expect("status 130")
+    assert "last task: 3" in terminal.shown and "Traceback" not in terminal.shown
+    user.assert_nothing_left()
+
+
+@pytest.mark.parametrize("target", ["--batch", ""])
+def test_a_warning_signal_turns_ending_true(user, target):
+    job = user.up("-N2", COMMAND).expect("holding")
+    user.run(f"scancel --signal=USR2 {target} {job.id}")
+    job.expect("ending: True")
+    assert not job.over and "SIGUSR2 was received" in job.log
+
+
+def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(user):
+    job = user.up("-N2 --exclusive -p spare", COMMAND).expect("holding")
+    user.sbatch("-N4 --exclusive --wrap true")
+    job.expect("ending: True")
+    assert "being pre-empted" in job.log
+    assert "running" in user.run(f"daskslurm status {job.id}")
+
+
+def test_time_limits(user):
+    """Three jobs at once, since each must wait for a real limit."""
+    checkpoint = "python examples/checkpoint.py result.zarr --blocks 40 --seconds 1"
+    resumed = user.up("-N1 -t1 --requeue --open-mode=append", f"--max-requeues 2 -- {checkpoint}")
+    expired = user.up("-N1 -t1", COMMAND)
+    extended = user.up("-N1 -t1", COMMAND).expect("holding")
+    user.lab.login.root("scontrol", "update", f"jobid={extended.id}", "timelimit=30")
+
+    resumed.expect("asked for requeue 1 of 2")
+    wait_until(lambda: resumed.field("JobState") == "PENDING", "the requeue")
+    user.lab.login.root("scontrol", "update", f"jobid={resumed.id}", "starttime=now")
+    log = resumed.wait()
+    assert "0 blocks are done, 40 to go" in log and "time is short" in log and log.count("all blocks are done") == 1
+    compute = runpy.run_path(str(PROJECT / "examples/checkpoint.py"))["compute"]
+    stored = zarr.open_group(user.directory / "result.zarr", mode="r")["values"][:]
+    assert np.array_equal(stored, [compute(index, 0) for index in range(40)])
+
+    log = expired.wait(None)
+    assert log.index("ending: True") < log.index("last task: 3") < log.index("the time limit was reached (exit 124)")
+    assert "Traceback" not in log and expired.field("JobState") == "TIMEOUT"
+    assert "ending" not in extended.log and not extended.over
+
+
+def test_requeues_run_out(user):
+    job = user.up("-N1 --open-mode=append", "--max-requeues 1 -- sh -c 'exit 99'").expect("requeue 1 of 1")
+    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
+    user.lab.login.root("scontrol", "update", f"jobid={job.id}", "starttime=now")
+    assert "all 1 of --max-requeues are spent" in job.wait(99)
+
+
+def test_the_idle_timeout_ends_the_job_well(user):
+    assert "idle for 1 s (exit 0)" in user.up("-N1", "--idle-timeout 1").wait()
+    user.assert_nothing_left()
+
+
+def test_a_command_may_shut_the_cluster_down_and_go_on(user):
+    code = "import distributed, time; distributed.Client().shutdown(); time.sleep(1); print('went on')"
+    assert "went on" in user.up("-N2", ["--", "python", "-c", code]).wait()

@@ -1,2 +1,0 @@
-def obstacle():
-    return "later"

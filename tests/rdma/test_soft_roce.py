@@ -1,0 +1,103 @@
+"""`ib` on real RDMA devices. The guests are emulated, and one cluster takes minutes, so each job checks much."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.lab.guests import UCX_VARIABLE, Guests
+from tests.lab.hosts import wait_until
+from tests.lab.user import PROJECT, found
+
+pytestmark = pytest.mark.rdma
+# Small queues, long time-outs and little periodic work, for machines a hundred times slower than real ones.
+SLOW_MACHINE = {
+    **{f"UCX_{kind}_VERBS_RX_QUEUE_LEN": "256" for kind in ("RC", "UD")},
+    **{f"UCX_{kind}_VERBS_TX_BUFS_GROW": "64" for kind in ("RC", "UD")},
+    "DASK_DASKSLURM__NODE_TIMEOUT": "120s",
+    "DASK_DASKSLURM__START_TIMEOUT": "8m",
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "120s",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "5s",
+}
+LOSE_PACKETS = """
+nft add table inet lossy
+nft add chain inet lossy in '{ type filter hook input priority 0; }'
+nft add rule inet lossy in udp dport 4791 numgen inc mod 10 == 0 drop
+"""
+
+
+@pytest.fixture(scope="module")
+def guests():
+    with tempfile.TemporaryDirectory(prefix="daskslurm-", dir="/var/tmp") as directory:
+        os.chmod(directory, 0o755)
+        guests = Guests(directory)
+        try:
+            guests.up()
+            shutil.copy(PROJECT / "sbatch/ib.sh", guests.shared)
+            shutil.copy(PROJECT / "tests/jobs/transfer.py", guests.shared)
+            yield guests
+        finally:
+            guests.down()
+
+
+def submit(guests, arguments, ucx=True, **variables):
+    path = [str(Path(sys.executable).parent), *[f"{os.environ[UCX_VARIABLE]}/bin"] * ucx, "/usr/bin", "/bin"]
+    environ = SLOW_MACHINE | variables | {"PATH": ":".join(path), "HOME": "/shared", "SLURM_CONF": "/shared/slurm.conf"}
+    become = ["setpriv", "--reuid=61001", "--regid=61001", "--clear-groups", "env", "-i"]
+    argv = [*become, *(f"{name}={value}" for name, value in environ.items()), "sbatch", "--parsable"]
+    return guests.shared / f"slurm-{guests.root('n1', f'{shlex.join(argv)} {arguments}').strip()}.out"
+
+
+def await_text(log, pattern):
+    def content():
+        return log.read_text() if log.exists() else ""
+
+    wait_until(lambda: re.search(rf"{pattern}|\(exit \d+\)", content()), lambda: f"{pattern} in:\n{content()}", 600, 0.5)
+    return content()
+
+
+def finish(guests, log):
+    await_text(log, r"\(exit")
+    guests.root("n1", "while squeue -h | grep -q .; do sleep 1; done")
+    print(log.read_text())
+    return log.read_text()
+
+
+def test_the_wheels_ucx_is_refused(guests):
+    log = finish(guests, submit(guests, "ib.sh true", ucx=False))
+    assert "failed on n[1-2] while checking nodes (exit 69)" in log and "PyPI is built without verbs" in log
+
+
+def test_a_low_memlock_limit_is_refused(guests):
+    log = finish(guests, submit(guests, "-N2 --wrap 'srun prlimit --memlock=67108864 daskslurm up --mode ib -- true'"))
+    assert "(exit 69)" in log and "the memlock limit is 64 MiB" in log and "LimitMEMLOCK" in log
+
+
+def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guests):
+    # UCX takes minutes to recover from loss here, so a plain verbs program makes the traffic that is lost.
+    lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 20 n2 >/dev/null"
+    path = submit(guests, shlex.join(["ib.sh", "python", "transfer.py", "sh", "-c", lossy]))
+    assert "FOUND" in await_text(path, "FOUND")
+    server = "timeout 100 ibv_rc_pingpong -g 1 -s 65536 -n 20 >/dev/null 2>&1 &"
+    guests.root("n2", f"{LOSE_PACKETS}\n{server}\nuntil ss -ltn | grep -q :18515; do sleep 0.5; done; touch lossy")
+    try:
+        log = finish(guests, path)
+    finally:
+        guests.root("n2", "nft delete table inet lossy")
+    assert "2 workers on 2 nodes, UCX rc_verbs on rxe0:1" in log and "20 MB moved between two nodes, intact" in log
+    assert found(log)["packets"] > 20_000_000 / 4096
+    assert re.search(r"fabric: n[12] rxe0 port 1 \w+ \+\d+ \(loss or retry\)", log) and "(exit 0)" in log
+
+
+def test_a_connection_without_an_rdma_lane_is_refused(guests):
+    log = finish(guests, submit(guests, "ib.sh true", UCX_TLS="tcp"))
+    assert "warning: n[1-2]: UCX_TLS=tcp rules out RDMA" in log and "ready in" not in log
+    assert "failed on n[1-2] while proving connections (exit 69)" in log and "by tcp on eth0, with no RDMA lane" in log

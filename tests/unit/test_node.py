@@ -1,0 +1,62 @@
+import pytest
+
+from daskslurm.node import cgroup, software, spill
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content.replace("ROOT", str(root)))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/cgroup": "0::/slurm/job_7/step_0/task_0",
+            "proc/mountinfo": "1 1 0:1 / ROOT/cg rw - cgroup2 cgroup2 rw",
+            "cg/slurm/job_7/memory.max": "1000",
+            "cg/slurm/job_7/step_0/task_0/memory.max": "max",
+            "cg/slurm/job_7/step_0/memory.events": "oom 5\noom_kill 2",
+        },
+        {
+            "proc/cgroup": "4:memory:/job_7/step_0\n0::/",
+            "proc/mountinfo": "1 1 0:1 / ROOT/cg rw - cgroup cgroup rw,memory\n2 1 0:2 / ROOT/unified rw - cgroup2 none rw",
+            "cg/memory.limit_in_bytes": "9223372036854771712",
+            "cg/job_7/step_0/memory.limit_in_bytes": "1000",
+            "cg/job_7/step_0/memory.oom_control": "oom_kill_disable 0\noom_kill 2",
+        },
+        {
+            "proc/cgroup": "0::/docker/abc",
+            "proc/mountinfo": "1 1 0:1 /docker/abc ROOT/cg rw - cgroup2 cgroup2 rw",
+            "cg/memory.max": "1000",
+            "cg/memory.events": "oom_kill 2",
+        },
+    ],
+    ids=["version 2", "version 1", "container"],
+)
+def test_cgroups(tmp_path, files):
+    write(tmp_path, files)
+    assert (cgroup.memory_limit(tmp_path / "proc"), cgroup.oom_kills(tmp_path / "proc")) == (1000, 2)
+
+
+@pytest.mark.parametrize(
+    ("version", "missing", "problem"),
+    [("1.20.1", "", ""), ("1.13.1", "", "1.19 or newer"), ("1.20.1", "lib/libucp.so", "lacks the unversioned libucp.so")],
+)
+def test_a_sites_ucx_is_found_on_path(tmp_path, monkeypatch, version, missing, problem):
+    names = ["lib/libucp.so.0", "lib/libucp.so", "lib/libuct.so", "lib/libucs.so", "lib/ucx/libuct_ib.so.0"]
+    write(tmp_path, {name: "" for name in names if name != missing})
+    write(tmp_path, {"bin/ucx_info": f"#!/bin/sh\necho '# Library version: {version}'"})
+    (tmp_path / "bin/ucx_info").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    for ucx in (software.find_ucx(None), software.find_ucx(str(tmp_path))):
+        assert problem in ucx.problem and ucx.verbs == (not problem)
+
+
+def test_the_spill_directory_avoids_memory_unless_asked(tmp_path, monkeypatch):
+    assert spill.find_disk("/dev/shm/mine").kind == "memory"
+    assert spill.find_disk(None, {"TMPDIR": "/dev/shm"}).path != "/dev/shm"
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    assert spill.find_disk("$SCRATCH/a").path == f"{tmp_path}/a"
+    assert not spill.find_disk("$NO_SUCH_VARIABLE/a").writable

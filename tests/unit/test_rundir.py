@@ -1,0 +1,73 @@
+import json
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+
+import pytest
+
+from daskslurm import codec
+from daskslurm.auth import key
+from daskslurm.errors import DaskSlurmError
+from daskslurm.rundir import paths, records, scheduler_file
+from daskslurm.rundir.paths import JobDirectory
+from daskslurm.settings.resolve import resolve
+
+STORED = Path(__file__).parent / "format-1"
+
+
+def test_what_format_1_stored_opens_whole(home):
+    """These files never change. A new format adds a directory beside them."""
+    shutil.copytree(STORED / "state", home, dirs_exist_ok=True)
+    (job,) = JobDirectory.all("lab")
+    run = job.announced("0.0")
+    kinds = [records.Request, records.Contact, records.Progress, records.Ready, records.Outcome]
+    for directory, kind in [(job, records.Submission), *((run, kind) for kind in kinds)]:
+        stored = json.loads((directory.path / f"{kind.__name__.lower()}.json").read_text())
+        assert stored.pop("format") == 1 and stored.items() <= codec.plain(directory.read(kind)).items()
+    key.key_path(home).chmod(0o600)
+    key.key_path(home).parent.chmod(0o700)
+    assert key.read_key(home) == bytes(32)
+    assert resolve({"config": STORED / "config.yaml"}, {}).partition == "gpu"
+
+
+def test_a_newer_format_is_refused(home):
+    run = JobDirectory.of("lab", "1").new_run()
+    (run.path / "outcome.json").write_text('{"format": 2}')
+    with pytest.raises(DaskSlurmError, match="newer daskslurm"):
+        run.read(records.Outcome)
+
+
+def test_only_our_own_old_files_of_ended_jobs_are_pruned(home):
+    jobs = {name: JobDirectory.of("lab", name) for name in "1234"}
+    for name, job in jobs.items():
+        run = job.new_run()
+        run.write(records.Request(name, (), {}))
+        if name == "4":
+            (job.path / "notes.txt").touch()
+        for path in (job.path, run.path) if name != "3" else ():
+            os.utime(path, (0, time.time() - (paths.KEEP_DAYS + 1) * 86400))
+    paths.prune(list(jobs.values()), live={"2"})
+    left = {str(path.relative_to(home / "lab")) for path in home.glob("lab/*/*")}
+    assert left == {"2/run-1", "3/run-1", "4/notes.txt"} and not jobs["1"].path.exists()
+
+
+@pytest.mark.parametrize("content", ["my results", '{"my": "results"}', "live"])
+def test_only_a_dead_schedulers_file_is_cleared(tmp_path, content):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        if content == "live":
+            content = json.dumps({"type": "Scheduler", "address": f"tcp://127.0.0.1:{server.getsockname()[1]}"})
+        (path := tmp_path / "s.json").write_text(content)
+        with pytest.raises(DaskSlurmError):
+            scheduler_file.clear(path)
+    assert path.read_text() == content
+
+
+def test_of_two_clusters_that_race_the_loser_neither_replaces_nor_removes(tmp_path):
+    first, second = (records.Ready("tcp://a:1", name, str(tmp_path / "s.json"), "a", 1, "", "", 0) for name in "12")
+    scheduler_file.publish(first)
+    with pytest.raises(DaskSlurmError, match="another cluster"):
+        scheduler_file.publish(second)
+    scheduler_file.withdraw(second)
+    assert json.loads((tmp_path / "s.json").read_text())["id"] == "1"

@@ -1,0 +1,113 @@
+import dask
+import pytest
+
+from daskslurm.errors import UsageError
+from daskslurm.settings import kinds, sources
+from daskslurm.settings.resolve import resolve
+
+pytestmark = pytest.mark.usefixtures("home")
+
+
+def from_file(tmp_path, content, given=None, environ=None):
+    path = tmp_path / "my.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return resolve({"config": str(path), **(given or {})}, environ or {})
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings", "value"),
+    [
+        ("dry_run", [True, "true", "True", "yes", 1, "ON"], True),
+        ("dry_run", [False, "False", 0, "no", "off"], False),
+        ("fabric_check", [True, "true", "True", "1", "on", "WARN"], "warn"),
+        ("fabric_check", [False, "False", 0, "no", "Off"], "off"),
+        ("memory_limit", ["4G", "4GB", "4 gb", 4e9, "4e9", 4000000000], 4 * 10**9),
+        ("memory_limit", ["4GiB", "4 GiB", "4096Mi"], 4 * 2**30),
+        ("start_timeout", [90, "90", "90s", "1.5m", "90 seconds", "0:01:30"], 90),
+        ("start_timeout", ["1:30:00", "1.5h"], 5400),
+        ("idle_timeout", ["none", False, 0, "0s"], None),
+        ("rmm_pool_size", [0, "0", "0GB"], 0),
+        ("rmm_pool_size", [0.5, "0.5"], 0.5),
+        ("mode", ["IB", " ib "], "ib"),
+    ],
+)
+def test_spellings(name, spellings, value):
+    for spelling in spellings:
+        assert getattr(resolve({name: spelling}, {}), name) == value
+        assert getattr(resolve({}, {f"DASK_DASKSLURM__{name.upper()}": str(spelling)}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("content", "parts"),
+    [
+        ("daskslurm: {moed: ib}", ["'moed'", "my.yaml", "nearest is 'mode'"]),
+        ("daskslurm: {mode: nvlnk}", ["mode", "my.yaml", "nearest is 'nvlink'"]),
+        ("daskslurm: {workers-per-node: true}", ["workers-per-node", "whole number"]),
+        ("daskslurm: {workers-per-node: 2.5}", ["whole number"]),
+        ("daskslurm: {memory-limit: 4}", ["with its unit"]),
+        ("daskslurm: {rmm-pool-size: 70}", ["fraction"]),
+        ("daskslurm: {start-timeout: '1:30'}", ["1:30:00"]),
+        ("daskslurm: {start-timeout: .inf}", ["duration"]),
+        ("daskslurm: {time: 1:00:00}", ["3600", "in quotes"]),
+        ("daskslurm: {env: {DEBUG: yes}}", ["DEBUG in quotes"]),
+        ("daskslurm: {worker-option: {nthread: 2}}", ["nearest is 'nthreads'"]),
+        ("daskslurm: {worker-option: {interface: ib0}}", ["use --interface"]),
+        ("distributed: {worker: {memroy: {target: 0.5}}}", ["nearest is 'distributed.worker.memory.target'"]),
+        ("daskslurm: {preset: gup, presets: {gpu: {}}}", ["nearest is 'gpu'"]),
+        ("daskslurm: {presets: {gpu: {mdoe: ib}}, preset: gpu}", ["preset gpu in", "nearest is 'mode'"]),
+        ("daskslurm: {security: tls, mode: ib}", ["UCX would ignore it"]),
+        ("daskslurm: {security: tls}", ["distributed.comm.tls.ca-file"]),
+        ("dask-slurm: {mode: ib}", ["under `daskslurm:`"]),
+        ("mode: ib", ["under `daskslurm:`"]),
+        ("daskslurm: [ib]", ["not a mapping"]),
+        ("daskslurm:\n\tmode: ib", ["line 2", "not valid YAML"]),
+        (b"daskslurm: {job-name: \xe9}", ["UTF-8"]),
+    ],
+)
+def test_a_bad_setting_gets_one_line(tmp_path, content, parts):
+    with pytest.raises(UsageError) as raised:
+        from_file(tmp_path, content)
+    assert raised.value.status == 2 and "\n" not in str(raised.value)
+    assert all(part in str(raised.value) for part in parts), raised.value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(tmp_path, encoding):
+    content = "daskslurm:\r\n  fabric_check: off\r\n  Start-Timeout: 1:30:00\r\n  mode: TCP\r\n"
+    settings = from_file(tmp_path, content.encode(encoding))
+    assert (settings.fabric_check, settings.start_timeout, settings.mode) == ("off", 5400, "tcp")
+
+
+def test_precedence(tmp_path):
+    names = ["min-nodes", "max-requeues", "workers-per-node", "threads-per-worker", "grace"]
+
+    def mapping(value, count):
+        return ", ".join(f"{name}: {value}" for name in names[:count]) + f", env: {{V{value}: x, LAST: {value}}}"
+
+    (tmp_path / ".config/dask").mkdir(parents=True)
+    (tmp_path / ".config/dask/site.yaml").write_text(f"daskslurm: {{{mapping(5, 5)}, presets: {{p: {{{mapping(3, 3)}}}}}}}")
+    environ = {"DASK_DASKSLURM__MIN_NODES": "2", "DASK_DASKSLURM__MAX_REQUEUES": "2", "DASK_DASKSLURM__PRESET": "p"}
+    settings = from_file(tmp_path, f"daskslurm: {{{mapping(4, 4)}}}", {"min_nodes": "1"}, environ)
+    assert [getattr(settings, name.replace("-", "_")) for name in names] == [1, 2, 3, 4, 5]
+    assert settings.env == {"V5": "x", "V4": "x", "V3": "x", "LAST": "3"}
+
+
+def test_dasks_own_keys_in_a_config_file_yield_to_variables(tmp_path):
+    settings = from_file(tmp_path, "array: {chunk-size: 1MB, other: 2}", environ={"DASK_ARRAY__CHUNK_SIZE": "9MB"})
+    assert settings.set == {"array.other": 2}
+
+
+def test_the_files_that_we_read_are_those_that_dask_reads(tmp_path, monkeypatch):
+    for name in ("root/b.yml", "root/a.json", "root/skipped.txt", ".config/dask/c.yaml", "extra"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f'{{"file": "{name}"}}')
+    environ = {"DASK_ROOT_CONFIG": str(tmp_path / "root"), "DASK_CONFIG": str(tmp_path / "extra")}
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    theirs = list(dask.config.collect_yaml(dask.config._get_paths()))
+    assert [source.dasks for source in sources.dask_files(environ)] == theirs and len(theirs) == 4
+
+
+@pytest.mark.parametrize("typed", ["'quoted'", "a=b", "$(id)", "007", "1_000", "1,2", " 1", "[unclosed", "{a,b}", ""])
+def test_text_that_is_no_literal_stays_as_typed(typed):
+    assert kinds.CONFIG.parse([f"key={typed}"]) == {"key": typed}
