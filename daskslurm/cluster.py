@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
-from daskslurm.rundir.records import Progress
+from daskslurm.rundir.records import Outcome, Progress
 from daskslurm.settings import kinds
 from daskslurm.settings.resolve import resolve
 from daskslurm.slurm import job as slurm_job
@@ -18,6 +18,7 @@ from daskslurm.supervise import lookup, submission, waiting
 
 if TYPE_CHECKING:
     from distributed import Client
+    from distributed.core import Status
     from distributed.utils import Logs
 
 # If the kernel dies, nothing else would free the nodes before the time limit.
@@ -71,6 +72,13 @@ class Cluster(_Done):
         self.dashboard_link = ready.dashboard_link()
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
         self._release = weakref.finalize(self, _release, self.job_id, os.getpid())
+
+    @property
+    def status(self) -> "Status":
+        """As Dask's own cluster managers give it; `Client` reads this."""
+        from distributed.core import Status
+
+        return Status.running if self._release.alive and not self._run.read(Outcome) else Status.closed
 
     def get_client(self) -> "Client":
         """A client of this cluster: one that it has made before and that is still open, or a new one."""

@@ -1,6 +1,6 @@
 """Work that outlasts a time limit: finished blocks go to a Zarr store, and a requeued job does the rest.
 
-    daskslurm submit -N2 -t 10 --max-requeues 5 -- python examples/checkpoint.py result.zarr
+daskslurm submit -N2 -t 10 --max-requeues 5 -- python examples/checkpoint.py result.zarr
 """
 
 import argparse

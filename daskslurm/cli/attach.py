@@ -49,7 +49,8 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
             for variable, value in task.without_job().items()
             if variable == "PATH" or variable.startswith("SLURM_CONF")
         ]
-        shell = [os.environ.get("SHELL") or "/bin/sh"]
+        # An interactive shell ignores TERM, and would hold the nodes of an ended job until Slurm's KILL.
+        shell = ["timeout", "--foreground", "--kill-after=0.5", "0", os.environ.get("SHELL") or "/bin/sh"]
         _create(name, {node: ["env", *unset, *ours, *step.shell_on(held, node, shell)] for node in nodes})
     for window in _tmux("list-windows", "-t", f"={name}", "-F", "#{window_id}").split():
         _tmux("set-option", "-w", "-t", window, "synchronize-panes", "off" if no_sync else "on")

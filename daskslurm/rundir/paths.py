@@ -29,7 +29,8 @@ def home() -> Path:
 
 
 def cluster_names() -> list[str]:
-    return [name for name in store.listing(home()) if name != LOCAL]
+    """The Slurm clusters that there are records of."""
+    return [name for name in store.listing(home()) if name != LOCAL and JobDirectory.all(name)]
 
 
 def is_job_id(name: str) -> bool:

@@ -44,7 +44,7 @@ def listing(directory: Path) -> list[str]:
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    if path.name not in listing(path.parent):
+    if not os.path.exists(path) and path.name not in listing(path.parent):
         return None
     try:
         record = json.loads(path.read_text())

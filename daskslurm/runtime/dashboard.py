@@ -88,6 +88,8 @@ def install(scheduler: Scheduler, token: str, prefix: str, with_pages: bool) -> 
             remembered = request.cookies[cookie].value if cookie in request.cookies else ""
             if not (in_link or is_token(header.encode()) or is_token(remembered.encode())):
                 return application.get_handler_delegate(request, _Forbidden)
+            if in_link:
+                request.uri = _without_token(request)  # tornado logs it with any error
             if in_link and request.method == "GET" and "text/html" in request.headers.get("Accept", ""):
                 return application.get_handler_delegate(request, _Remember, {"cookie": cookie, "token": token})
         handler = route(request, **kwargs)

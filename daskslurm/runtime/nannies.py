@@ -20,6 +20,7 @@ from daskslurm.link import Link
 from daskslurm.plan.model import WorkerShape
 from daskslurm.runtime import forks
 from daskslurm.runtime.spec import WORKERS, Spec
+from daskslurm.runtime.strict import StrictPreloads
 from daskslurm.runtime.worker import NodeWorker
 
 # One bad task kills up to four workers before Dask gives up on it; that must not end the cluster.
@@ -36,6 +37,7 @@ class WatchedNanny(Nanny):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.preloads = StrictPreloads(self.preloads)
         self.pre_spawn_env = {}  # the fork server's environment has it all
         self._deaths: deque[float] = deque(maxlen=MOST_DEATHS + 1)
         self._dismissed = False

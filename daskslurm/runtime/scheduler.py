@@ -13,6 +13,7 @@ from daskslurm.errors import Status
 from daskslurm.link import Link, Message
 from daskslurm.runtime import dashboard
 from daskslurm.runtime.spec import SCHEDULER, Spec
+from daskslurm.runtime.strict import StrictPreloads
 
 # Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
 _HOST_SERIALIZERS = ["dask", "pickle", "error"]
@@ -122,7 +123,7 @@ class Service:
         metrics = [worker.metrics for worker in self._scheduler.workers.values()]
         on_disk = sum(one.get("spilled_bytes", {}).get("disk", 0) for one in metrics)
         self._most_on_disk = max(self._most_on_disk, on_disk)
-        for use in (one.get("gpu", {}).get("utilization") for one in metrics):
+        for use in (one.get("gpu_utilization") for one in metrics):
             if use is not None:
                 self._gpu_total += use / 100
                 self._gpu_samples += 1
@@ -146,6 +147,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         options["port"] = [options["port"]] * len(hosts)
     pages = options.pop("dashboard", True)
     scheduler = NodeScheduler(dashboard=False, **options)
+    scheduler.preloads = StrictPreloads(scheduler.preloads)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)
     await scheduler

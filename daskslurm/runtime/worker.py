@@ -13,6 +13,7 @@ from distributed import Worker
 from distributed.protocol.serialize import to_serialize
 
 from daskslurm.runtime import probes
+from daskslurm.runtime.strict import StrictPreloads
 
 _BLOCK = 4 * 2**20
 
@@ -28,6 +29,7 @@ class NodeWorker(Worker):
         for name in imports:
             importlib.import_module(name)
         super().__init__(*args, **kwargs)
+        self.preloads = StrictPreloads(self.preloads)
         self._serve_http = serve_http
         self.handlers.update(
             daskslurm_probe=self._probe, daskslurm_bandwidth=self._bandwidth, daskslurm_sink=self._sink

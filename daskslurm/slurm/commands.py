@@ -10,7 +10,12 @@ from daskslurm.errors import DaskSlurmError
 DEADLINE = 30.0
 # Variables by which users restyle or filter output that we parse.
 _STYLING = ("SQUEUE_", "SCONTROL_", "SCANCEL_")
-_UNREACHABLE = ("Unable to contact slurm controller", "Socket timed out", "Zero Bytes were transmitted")
+_UNREACHABLE = (
+    "Unable to contact slurm controller",
+    "Socket timed out",
+    "Zero Bytes were transmitted",
+    "establish a configuration source",
+)
 
 
 class Rejected(DaskSlurmError):

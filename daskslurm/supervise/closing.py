@@ -88,7 +88,7 @@ def usage(plan: Plan, farewells: dict[str, Farewell], ready_after: float, served
 
 def usage_lines(figures: dict[str, Any]) -> list[str]:
     parts = [
-        f"ready in {text.duration(figures['ready_seconds'])}",
+        f"{text.duration(figures['ready_seconds'])} to start",
         f"up for {text.duration(figures['served_seconds'])}",
     ]
     if figures["cpu_use"] is not None:

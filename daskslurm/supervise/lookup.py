@@ -69,7 +69,7 @@ def _clusters() -> list[str]:
 
 def everything() -> list[Sighting]:
     """Newest first. Removes records that are past their time."""
-    jobs = [job for name in _clusters() for job in JobDirectory.all(name)]
+    jobs = [job for name in _clusters() for job in JobDirectory.all(name)] if paths.cluster_names() else []
     queued = queue.mine() if jobs and commands.available("squeue") else {}
     jobs += JobDirectory.all(paths.LOCAL)
     sightings = [sight(job, queued.get(job.id)) for job in sorted(jobs, key=JobDirectory.changed, reverse=True)]

@@ -54,7 +54,8 @@ with daskslurm.connect(sys.argv[1], via=f"localhost:{near}") as client:
 @pytest.mark.parametrize("mode", ["tcp", pytest.param("ucx", marks=pytest.mark.rapids)], scope="class")
 class TestEveryMode:
     @pytest.fixture(scope="class")
-    def job(self, class_user, mode):
+    @classmethod
+    def job(cls, class_user, mode):
         job = class_user.up("-N2", f"--mode {mode}").ready()
         yield job
         class_user.run(f"daskslurm down {job.id}")
@@ -67,16 +68,23 @@ class TestEveryMode:
         guarded = found(job.user.python(PEERS, job.id))
         stock = [address.replace("+daskslurm", "") for address in guarded]
         place = {"host": lab["node04"]}  # on the fast network too
-        stranger.python("from daskslurm.auth import key; import pathlib, os; os.mkdir('state'); key.ensure_key(pathlib.Path('state'))")
+        stranger.python(
+            "from daskslurm.auth import key; import pathlib, os; os.mkdir('state'); key.ensure_key(pathlib.Path('state'))"
+        )
         answers = found(stranger.run(["python", "knock.py", *guarded, *stock], **place))
         assert all("it holds another key" in answer for answer in answers[:3]), answers
         assert all("Error" in answer for answer in answers[3:]), answers
-        assert found(job.user.run(["python", "knock.py", *guarded], **place)) == ["Scheduler", "NodeWorker", "WatchedNanny"]
+        assert found(job.user.run(["python", "knock.py", *guarded], **place)) == [
+            "Scheduler",
+            "NodeWorker",
+            "WatchedNanny",
+        ]
 
 
 class TestOneCluster:
     @pytest.fixture(scope="class")
-    def job(self, class_user):
+    @classmethod
+    def job(cls, class_user):
         return class_user.up("-N2").ready()
 
     def test_a_missing_key_is_an_error_at_once(self, job):
@@ -84,7 +92,9 @@ class TestOneCluster:
         assert "cannot read the key" in output and "the same DASKSLURM_HOME" in output and "Timed out" not in output
 
     def test_through_a_forwarded_port(self, job):
-        assert "got 42 at tcp+daskslurm://localhost:" in job.user.python(FORWARD, job.id, job.record("ready")["address"])
+        assert "got 42 at tcp+daskslurm://localhost:" in job.user.python(
+            FORWARD, job.id, job.record("ready")["address"]
+        )
 
     def test_bad_openings_and_idle_connections_do_no_harm(self, job):
         before = job.node_log("node01").count("\n") + job.log.count("\n")

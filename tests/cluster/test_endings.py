@@ -25,6 +25,12 @@ time.sleep(999)
 COMMAND = ["--", "python", "-c", PATIENT]
 
 
+def start_again(job):
+    """Slurm would hold a requeued job for two minutes, as a node refuses it in the second that it last ended."""
+    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
+    job.user.lab.login.root("scontrol", "update", f"jobid={job.id}", "starttime=now+3")
+
+
 def test_scancel(user):
     job = user.up("-N2", COMMAND).expect("holding")
     user.run(f"scancel {job.id}")
@@ -78,8 +84,7 @@ def test_time_limits(user):
     user.lab.login.root("scontrol", "update", f"jobid={extended.id}", "timelimit=30")
 
     resumed.expect("asked for requeue 1 of 2")
-    wait_until(lambda: resumed.field("JobState") == "PENDING", "the requeue")
-    user.lab.login.root("scontrol", "update", f"jobid={resumed.id}", "starttime=now")
+    start_again(resumed)
     log = resumed.wait()
     assert "0 blocks are done, 40 to go" in log and "time is short" in log and log.count("all blocks are done") == 1
     compute = runpy.run_path(str(PROJECT / "examples/checkpoint.py"))["compute"]
@@ -94,8 +99,7 @@ def test_time_limits(user):
 
 def test_requeues_run_out(user):
     job = user.up("-N1 --open-mode=append", "--max-requeues 1 -- sh -c 'exit 99'").expect("requeue 1 of 1")
-    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
-    user.lab.login.root("scontrol", "update", f"jobid={job.id}", "starttime=now")
+    start_again(job)
     assert "all 1 of --max-requeues are spent" in job.wait(99)
 
 

@@ -59,7 +59,9 @@ def test_fail_gives_74_under_a_command_that_succeeded(user, fit_port):
     job = user.up("-N2", ["--fabric-check=FAIL", *rise(port)])
     log = job.wait(74)
     assert RISEN in log and "1 saturated, so not known" in log and "failed on node02" in log
-    assert {"node": "node02", "counter": "symbol_error", "rise": 7}.items() <= job.record("summary")["fabric"]["changes"][0].items()
+    assert {"node": "node02", "counter": "symbol_error", "rise": 7}.items() <= job.record("summary")["fabric"][
+        "changes"
+    ][0].items()
 
 
 def test_a_failure_report_tells_of_errors_and_of_a_link_that_went_down(user, fit_port):

@@ -118,6 +118,11 @@ def test_the_scheduler_fails_at_start(user):
     user.assert_nothing_left()
 
 
+def test_a_preload_of_the_scheduler_fails(user):
+    user.write("bad.py", "def dask_setup(scheduler): raise ValueError('bad preload')")
+    assert_report(user.up("-N1", "--scheduler-option preload=bad.py -- true").wait(70), "node01", "bad preload")
+
+
 def test_the_scheduler_is_killed(user):
     job = holding(user)
     user.kill("node01", found(job.log)["scheduler"])
@@ -302,7 +307,7 @@ def test_two_jobs_share_nodes_but_never_a_scheduler_file(user):
 
 def test_two_ups_in_a_row(user):
     job = user.batch("-N2", "daskslurm up -- false; srun daskslurm up -- true")
-    assert job.wait().count("ready in") == 4  # each run's ready line and summary
+    assert job.wait().count("ready in") == 2
     assert [job.record("outcome", run)["status"] for run in (1, 2)] == [1, 0]
 
 

@@ -56,7 +56,7 @@ def test_gpus_named_by_uuid_and_mig_slices(user, stand_in):
     [
         ("-N2 --gpus=3", "2 nodes, 3 workers"),
         ("-N2 --ntasks-per-node=2 --gpus-per-task=1", "2 nodes, 4 workers"),
-        ("-N2 --exclusive", "node[01-02]: 2 GPU workers"),
+        ("-N2 --exclusive", "node02: 2 GPU workers"),
         ("-N1 : -N1 --gpus=2", ": 2 GPU workers"),
         ("-N1", "mode tcp (auto: no GPU workers)"),
     ],

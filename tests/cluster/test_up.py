@@ -35,7 +35,7 @@ def test_the_main_job_merges_over_ib0_with_a_short_log(lab, user):
     assert "distributed.worker" in job.node_log("node04")
     usage = job.record("summary")["usage"]
     assert 0 < usage["cpu_use"] <= 1 and 100 * MIB < usage["peak_worker_memory"] < usage["worker_memory_limit"]
-    assert "summary: ready in" in log
+    assert re.search(r"summary: [\d.]+ s to start, .* CPU \d+% of 15 threads, peak worker memory", log)
     user.assert_nothing_left()
 
 

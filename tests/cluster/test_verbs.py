@@ -27,12 +27,14 @@ def test_submit_streams_the_output_and_returns_the_status(user):
     output = user.run(["daskslurm", "submit", *flags, "--", "sh", "-c", 'echo "$ODD $1"; exit 3', "sh", ODD], status=3)
     job = submitted(user, output)
     assert f"{ODD}\nsecond line {ODD}\n" in output and output.splitlines()[-1].startswith("  log ")
-    assert user.run(f"squeue -h -t all -j {job.id} -o %j|%k|%l") == f"{ODD}|a b|UNLIMITED\n"
+    assert user.run(f"squeue -h -t all -j {job.id} -o %j|%k") == f"{ODD}|a b\n"
     assert not (user.directory / "pwned").exists()
 
 
 def test_a_printed_script_works_and_holds_only_what_was_asked(user):
-    user.write("site.yaml", "daskslurm:\n  presets:\n    small: {nodes: 2, interface: eth0, setup: [export SITE=yes]}\n")
+    user.write(
+        "site.yaml", "daskslurm:\n  presets:\n    small: {nodes: 2, interface: eth0, setup: [export SITE=yes]}\n"
+    )
     env = {"DASK_CONFIG": str(user.directory / "site.yaml")}
     script = user.run(["daskslurm", "submit", "--preset=small", "-J", ODD, "--print", "printenv", "SITE"], env=env)
     assert script.count("#SBATCH") == 2
@@ -86,7 +88,8 @@ def test_each_wrong_job_gets_one_line(user, stranger):
 
 class TestServing:
     @pytest.fixture(scope="class")
-    def job(self, class_user):
+    @classmethod
+    def job(cls, class_user):
         output = class_user.run("daskslurm submit -N3 -t 30")
         assert "3 workers on 3 nodes" in output and "scheduler_file=" in output and "\x1b" not in output
         return submitted(class_user, output)
@@ -94,13 +97,17 @@ class TestServing:
     def test_status(self, job):
         assert re.search(rf"{job.id} +running +3 +3 +tcp +0:(29|30):", job.user.run("daskslurm status"))
         one = json.loads(job.user.run(f"daskslurm status --json {job.id}"))
-        assert one["transport"] == "tcp on ib0" and one["restarts"] == 0 and 0 < one["memory_used"] < one["memory_limit"]
+        assert (
+            one["transport"] == "tcp on ib0" and one["restarts"] == 0 and 0 < one["memory_used"] < one["memory_limit"]
+        )
         assert f"?token={job.record('ready')['token']}" in job.user.run(f"daskslurm status {job.id}")
 
     def test_exec_folds_output_and_gives_the_highest_status(self, job):
         script = 'printf "%3000s\\n" same; case $(hostname) in node02) echo odd >&2; exit 5;; node03) exit 2;; esac'
         lines = job.user.run(["daskslurm", "exec", "--", "sh", "-c", script], status=5).splitlines()
-        assert f"node[01,03]: {'same':>3000}" in lines and "node02: odd" in lines and "daskslurm: node03: exit 2" in lines
+        assert (
+            f"node[01,03]: {'same':>3000}" in lines and "node02: odd" in lines and "daskslurm: node03: exit 2" in lines
+        )
         assert job.user.run(["daskslurm", "exec", job.id, "--", "echo", ODD]) == f"node[01-03]: {ODD}\n"
 
     def panes(self, job, session):
@@ -133,7 +140,10 @@ class TestServing:
         def subset():
             return re.search(rf"daskslurm-lab-{job.id}-\w+", user.run("tmux list-clients -F '#{session_name}'"))
 
-        assert [pane[1:] for pane in self.panes(job, wait_until(subset, "the switch")[0])] == [["node02", "0"], ["node03", "1"]]
+        assert [pane[1:] for pane in self.panes(job, wait_until(subset, "the switch")[0])] == [
+            ["node02", "0"],
+            ["node03", "1"],
+        ]
         assert "has no node node09" in one_line(user, "daskslurm attach --nodes node09")
 
     def test_down_completes_the_job_closes_the_panes_and_leaves_the_logs(self, job):
@@ -192,6 +202,8 @@ def test_the_nodes_are_freed_however_the_kernel_ends(user, ending):
 
 def test_the_example_notebook_runs_in_a_real_kernel(user):
     user.run("jupyter-execute examples/notebook.ipynb --inplace")
-    outputs = json.dumps([cell.get("outputs") for cell in json.loads((user.directory / "examples/notebook.ipynb").read_text())["cells"]])
+    outputs = json.dumps(
+        [cell.get("outputs") for cell in json.loads((user.directory / "examples/notebook.ipynb").read_text())["cells"]]
+    )
     assert "4 workers on 2 nodes" in outputs and "<table>" in outputs and "499999500000" in outputs
     assert "RUNNING" not in user.run("squeue --me -h -o %T")

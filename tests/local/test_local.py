@@ -86,7 +86,16 @@ print("FOUND", json.dumps(distributed.Client().submit(look).result()))
 def test_the_summary_counts_spilled_bytes(home):
     code = "import distributed, numpy, time; c = distributed.Client()\n"
     code += "distributed.wait(kept := c.map(numpy.random.bytes, [10**7] * 8, pure=False)); time.sleep(2)"
-    run("up", *SMALL, "--memory-limit=1GB", "--set=distributed.worker.memory.target=0.03", "--", sys.executable, "-c", code)
+    run(
+        "up",
+        *SMALL,
+        "--memory-limit=1GB",
+        "--set=distributed.worker.memory.target=0.03",
+        "--",
+        sys.executable,
+        "-c",
+        code,
+    )
     (summary,) = home.glob("*/*/run-1/summary.json")
     assert 4e7 < json.loads(summary.read_text())["usage"]["spilled_bytes"] < 9e7
 

@@ -60,7 +60,9 @@ def await_text(log, pattern):
     def content():
         return log.read_text() if log.exists() else ""
 
-    wait_until(lambda: re.search(rf"{pattern}|\(exit \d+\)", content()), lambda: f"{pattern} in:\n{content()}", 600, 0.5)
+    wait_until(
+        lambda: re.search(rf"{pattern}|\(exit \d+\)", content()), lambda: f"{pattern} in:\n{content()}", 600, 0.5
+    )
     return content()
 
 

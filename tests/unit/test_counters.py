@@ -40,7 +40,12 @@ def test_the_worst_few_are_listed_and_all_are_recorded(tmp_path):
     rises = {"out_of_sequence": 9000, "packet_seq_err": 900, "duplicate_request": 90, "out_of_buffer": 80}
     rises |= {"req_cqe_error": 3, "link_downed": 1, "lifespan": 10, "req_cqe_flush_error": 99}
     fabric = report(tmp_path, dict.fromkeys(rises, 0), rises, "hw_counters")
-    assert [line.split()[5] for line in fabric.lines[:4]] == ["link_downed", "req_cqe_error", "out_of_sequence", "packet_seq_err"]
+    assert [line.split()[5] for line in fabric.lines[:4]] == [
+        "link_downed",
+        "req_cqe_error",
+        "out_of_sequence",
+        "packet_seq_err",
+    ]
     assert fabric.lines[4] == "fabric: and 2 more in summary.json" and len(fabric.record["changes"]) == 6
 
 
@@ -68,7 +73,10 @@ def test_driver_statistics_are_classed_by_the_counters_name(name, kind):
 def test_ports(tmp_path):
     write_port(tmp_path, "mlx5_3", state="1: DOWN", rate="2.5 Gb/sec (1X SDR)")
     write_port(tmp_path, "rxe0", rate="")
-    assert [(port.name, port.active, port.rate) for port in rdma.find_ports(tmp_path)] == [("mlx5_3:1", False, 2.5), ("rxe0:1", True, 0)]
+    assert [(port.name, port.active, port.rate) for port in rdma.find_ports(tmp_path)] == [
+        ("mlx5_3:1", False, 2.5),
+        ("rxe0:1", True, 0),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,11 @@ def test_cgroups(tmp_path, files):
 
 @pytest.mark.parametrize(
     ("version", "missing", "problem"),
-    [("1.20.1", "", ""), ("1.13.1", "", "1.19 or newer"), ("1.20.1", "lib/libucp.so", "lacks the unversioned libucp.so")],
+    [
+        ("1.20.1", "", ""),
+        ("1.13.1", "", "1.19 or newer"),
+        ("1.20.1", "lib/libucp.so", "lacks the unversioned libucp.so"),
+    ],
 )
 def test_a_sites_ucx_is_found_on_path(tmp_path, monkeypatch, version, missing, problem):
     names = ["lib/libucp.so.0", "lib/libucp.so", "lib/libuct.so", "lib/libucs.so", "lib/ucx/libuct_ib.so.0"]

@@ -9,7 +9,9 @@ TCP = (("tcp", "eth0"),)
 
 
 def members(*gpu_counts):
-    return list(plan([fabric_node(n, gpus=gpus(count)) for n, count in enumerate(gpu_counts, 1)], mode="ib").nodes.values())
+    return list(
+        plan([fabric_node(n, gpus=gpus(count)) for n, count in enumerate(gpu_counts, 1)], mode="ib").nodes.values()
+    )
 
 
 def judge(nodes, lanes, auto=False, **details):

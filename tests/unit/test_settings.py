@@ -85,7 +85,9 @@ def test_precedence(tmp_path):
         return ", ".join(f"{name}: {value}" for name in names[:count]) + f", env: {{V{value}: x, LAST: {value}}}"
 
     (tmp_path / ".config/dask").mkdir(parents=True)
-    (tmp_path / ".config/dask/site.yaml").write_text(f"daskslurm: {{{mapping(5, 5)}, presets: {{p: {{{mapping(3, 3)}}}}}}}")
+    (tmp_path / ".config/dask/site.yaml").write_text(
+        f"daskslurm: {{{mapping(5, 5)}, presets: {{p: {{{mapping(3, 3)}}}}}}}"
+    )
     environ = {"DASK_DASKSLURM__MIN_NODES": "2", "DASK_DASKSLURM__MAX_REQUEUES": "2", "DASK_DASKSLURM__PRESET": "p"}
     settings = from_file(tmp_path, f"daskslurm: {{{mapping(4, 4)}}}", {"min_nodes": "1"}, environ)
     assert [getattr(settings, name.replace("-", "_")) for name in names] == [1, 2, 3, 4, 5]

@@ -69,7 +69,11 @@ def test_pools_leave_room_for_the_schedulers_and_only_it_has_one_in_its_config()
     pools = [worker.gpu.pool for one in made.nodes.values() for worker in one.workers]
     assert pools[1:] == [56 * GIB] * 7 and pools[0] == pytest.approx(56 * GIB - 1e9, abs=256)
     key = "distributed-ucxx.rmm.pool-size"
-    assert [role.config[key] for role in (made.scheduler_role, made.head.worker_role, made.command_role)] == [10**9, None, None]
+    assert [role.config[key] for role in (made.scheduler_role, made.head.worker_role, made.command_role)] == [
+        10**9,
+        None,
+        None,
+    ]
     assert [worker.gpu.visible for worker in made.head.workers] == ["0,1,2,3", "1,2,3,0", "2,3,0,1", "3,0,1,2"]
 
 

@@ -44,7 +44,13 @@ JobId=7 ArrayJobId=7 ArrayTaskId=2 JobName=a JobState=FAILED name
 
 def test_a_job_as_scontrol_shows_it():
     found = job.parse("7", SHOWN)
-    assert (found.state, found.restarts, found.end, found.preempted, found.output) == ("RUNNING", 2, 1600, False, "/my dir/out")
+    assert (found.state, found.restarts, found.end, found.preempted, found.output) == (
+        "RUNNING",
+        2,
+        1600,
+        False,
+        "/my dir/out",
+    )
     assert found.shares == {"a08": Share(2**32, 3), "a09": Share(2**32, 3), "b1": Share(None, 0)}
 
 

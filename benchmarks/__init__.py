@@ -1,0 +1,1 @@
+"""daskslurm beside its peers, in one run: python -m benchmarks --help"""

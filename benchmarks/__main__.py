@@ -1,0 +1,70 @@
+"""Run daskslurm and its peers in turn, and write results.json, results.md and startup.png."""
+
+import argparse
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import costs, faults, peers, rendezvous, report, sites
+
+NAMES = ("start-4", "start-8", "shaped", "security", "files", "idle", "growth", "rendezvous", "faults", "quick")
+LAB_ONLY = ("shaped", "faults")
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
+    parser.add_argument("--lab", action="store_true", help="on a lab that this starts, as root; else through sbatch")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--nodes", type=int, default=4)
+    parser.add_argument("--most-nodes", type=int, default=32, help="for growth")
+    parser.add_argument("--interface", default="ib0", help="for the peers, on a real cluster")
+    parser.add_argument("--sbatch-arg", action="append", default=[], help="such as --sbatch-arg=--partition=debug")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    arguments = parser.parse_args()
+    possible = [name for name in NAMES if arguments.lab or name not in LAB_ONLY]
+    if unknown := set(arguments.names) - set(possible):
+        parser.error(f"cannot run {', '.join(unknown)} here; choose from {', '.join(possible)}")
+    arguments.names = arguments.names or possible
+    return arguments
+
+
+def measure(name, arguments):
+    repeats, nodes = arguments.repeats, arguments.nodes
+    if name == "rendezvous":
+        return rendezvous.measure(repeats)
+    if arguments.lab:
+        place = sites.lab_site(arguments.most_nodes if name == "growth" else nodes, cpus=16 if name == "files" else 10)
+    else:
+        place = sites.real_site(arguments.sbatch_arg, arguments.interface)
+    with place as site:
+        return {
+            "start-4": lambda: peers.compare(site, repeats, nodes, 4, ["merge"]),
+            "start-8": lambda: peers.compare(site, repeats, nodes, 8, ["memory"]),
+            "shaped": lambda: peers.shaped(site, repeats, nodes),
+            "security": lambda: costs.security(site, repeats),
+            "files": lambda: costs.file_operations(site),
+            "idle": lambda: costs.idle(site),
+            "growth": lambda: costs.growth(site, repeats, [2**n for n in range(1, arguments.most_nodes.bit_length())]),
+            "faults": lambda: faults.measure(site, repeats),
+            "quick": lambda: costs.quick_things(site, repeats, nodes),
+        }[name]()
+
+
+def main():
+    arguments = parse()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    versions = {name: version(name) for name in ("daskslurm", "distributed", "dask-jobqueue", "pandas")}
+    setting = {"lab": arguments.lab, "nodes": arguments.nodes, "repeats": arguments.repeats, "cores": os.cpu_count()}
+    results = {"setting": setting | versions | {"python": platform.python_version()}}
+    for name in arguments.names:
+        results[name] = measure(name, arguments)
+        print(report.tables({name: results[name]}), flush=True)
+        (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+    (arguments.out / "results.md").write_text(report.tables(results))
+    report.chart(results, arguments.out / "startup.png")
+
+
+main()

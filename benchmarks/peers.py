@@ -1,0 +1,77 @@
+"""Start-up, memory, the merge and the release of nodes, for daskslurm and its peers in turn."""
+
+import json
+import shlex
+import statistics
+import subprocess
+import time
+
+from tests.lab.hosts import wait_until
+
+FORKSERVER = "export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD=forkserver"
+# What a nanny would set, for the peers that have none or fork before it acts.
+TUNING = "export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONHASHSEED=6640"
+LAUNCHERS = ("daskslurm", "script", "script, forkserver", "SLURMRunner", "SLURMCluster", "SLURMCluster, forkserver")
+
+
+def _script(launcher, nodes, per_node, interface, extras):
+    name, _, variant = launcher.partition(", ")
+    arguments = shlex.join([str(nodes), str(per_node), interface, *extras])
+    shape = f"--device cpu --workers-per-node {per_node} --threads-per-worker 1 --memory-limit 900MB"
+    line = {
+        "daskslurm": f"exec daskslurm up {shape} -- python workload.py daskslurm {arguments}",
+        "script": f"exec bash script.sh {arguments}",
+        "SLURMRunner": f"exec srun -n {nodes * per_node + 2} -m cyclic python workload.py SLURMRunner {arguments}",
+        "SLURMCluster": f"exec python workload.py SLURMCluster {arguments}",
+    }[name]
+    return "\n".join(["date +%s.%N > started", *[TUNING] * (name != "daskslurm"), *[FORKSERVER] * bool(variant), line])
+
+
+def once(site, launcher, nodes, per_node, interface, extras=()):
+    result = site.directory / "result.json"
+    result.unlink(missing_ok=True)
+    script, driver = _script(launcher, nodes, per_node, interface, extras), None
+    if launcher.startswith("SLURMCluster"):  # it submits its own jobs, from the login node
+        argv = site.argv(["env", f"SBATCH_ARGUMENTS={json.dumps(site.sbatch_arguments)}", "bash", "-c", script])
+        with (site.directory / "job.out").open("w") as log:
+            driver = subprocess.Popen(argv, cwd=site.directory, stdout=log, stderr=log)
+    else:
+        (site.directory / "job.out").unlink(missing_ok=True)
+        site.submit([f"--nodes={nodes}"], script)
+    deadline = 600 if site.user else 86400
+    wait_until(
+        lambda: result.name in [path.name for path in site.directory.iterdir()], f"{launcher}: see job.out", deadline
+    )
+    site.wait_for_release()
+    released = time.time()
+    if driver:
+        driver.wait(120)
+    times, started = json.loads(result.read_text()), float((site.directory / "started").read_text())
+    measured = {name: times[name] - started for name in ("registered", "pandas")} | {
+        "release": released - times["ended"]
+    }
+    return measured | {name: times[name] for name in extras}
+
+
+def medians(runs):
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]} | {"runs": runs}
+
+
+def compare(site, repeats, nodes, per_node, extras=(), launchers=LAUNCHERS, interface=None):
+    runs = {launcher: [] for launcher in launchers}
+    for _ in range(repeats):  # in turn, so that a slow minute falls on all
+        for launcher in launchers:
+            runs[launcher].append(once(site, launcher, nodes, per_node, interface or site.interface, extras))
+    return {launcher: medians(own) for launcher, own in runs.items()}
+
+
+def shaped(site, repeats, nodes):
+    """With eth0 at 1 Gbit/s, and the peer on Dask's default interface, which is eth0."""
+    hosts = site.user.lab.nodes
+    for host in hosts:
+        host.shell("tc qdisc add dev eth0 root tbf rate 1gbit burst 512k latency 50ms")
+    try:
+        return compare(site, repeats, nodes, 4, ["merge"], ("daskslurm", "script, forkserver"), interface="default")
+    finally:
+        for host in hosts:
+            host.shell("tc qdisc del dev eth0 root")

@@ -1,0 +1,94 @@
+"""Results as Markdown tables and a chart."""
+
+OURS = "daskslurm"
+COLUMNS = {
+    "registered": ("all registered (s)", 1),
+    "pandas": ("pandas has run (s)", 1),
+    "merge": ("merge (s)", 1),
+    "memory": ("node PSS (MiB)", 2**20),
+    "release": ("release (s)", 1),
+}
+
+
+def _table(title, headers, rows):
+    def cell(value):
+        return (
+            "-"
+            if value is None
+            else f"{value:.{0 if value >= 100 else 2}f}"
+            if isinstance(value, float)
+            else str(value)
+        )
+
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join([f"### {title}", "", *("| " + " | ".join(map(cell, line)) + " |" for line in lines), ""])
+
+
+def _peers(title, results):
+    names = [name for name in COLUMNS if name in results[OURS]]
+    rows = [[launcher, *(own[name] / COLUMNS[name][1] for name in names)] for launcher, own in results.items()]
+    peers = [own for launcher, own in results.items() if launcher != OURS]
+    rows.append(
+        ["**ratio to the best peer**", *(results[OURS][name] / min(own[name] for own in peers) for name in names)]
+    )
+    return _table(title, ["", *(COLUMNS[name][0] for name in names)], rows)
+
+
+def _security(results):
+    stock = results["none"]
+    rows = [
+        [name, own["bytes"] / 1e6, own["bytes"] / stock["bytes"], own["tasks"], own["tasks"] / stock["tasks"]]
+        for name, own in results.items()
+    ]
+    return _table("Security", ["", "MB/s", "ratio", "tasks/s", "ratio"], rows)
+
+
+def _rows(results, *names):
+    return [[key, *(own[name] for name in names)] for key, own in results.items()]
+
+
+def tables(results):
+    makers = {
+        "start-4": lambda own: _peers("4 workers on each node", own),
+        "start-8": lambda own: _peers("8 workers on each node", own),
+        "shaped": lambda own: _peers("eth0 at 1 Gbit/s, the peer on Dask's default interface", own),
+        "security": _security,
+        "files": lambda own: _table("File operations of a node", ["workers", "operations"], own.items()),
+        "idle": lambda own: _table(
+            "Idle CPU", ["", "% of a core"], [[name, share and share * 100] for name, share in own.items()]
+        ),
+        "growth": lambda own: _table(
+            "CPU seconds to start and stop", ["nodes", "first node", "any other"], _rows(own, "head", "other")
+        ),
+        "rendezvous": lambda own: _table(
+            "Rendezvous",
+            ["agents", "seconds", "file operations each", "messages each"],
+            _rows(own, "seconds", "files", "messages"),
+        ),
+        "faults": lambda own: _table(
+            "Fault to nodes released", ["", "seconds", "target"], _rows(own, "seconds", "target")
+        ),
+        "quick": lambda own: _table("Quick things", ["", "seconds"], own.items()),
+    }
+    return "\n".join(make(results[name]) for name, make in makers.items() if name in results)
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    panels = [name for name in ("start-4", "start-8") if name in results]
+    if not panels:
+        return
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
+        launchers = list(results[name])[::-1]
+        colours = ["#1f77b4" if launcher == OURS else "#aaaaaa" for launcher in launchers]
+        axes.bar_label(
+            axes.barh(launchers, [results[name][one]["pandas"] for one in launchers], color=colours), fmt=" %.1f"
+        )
+        axes.set(
+            title=f"{name.removeprefix('start-')} workers on each node", xlabel="seconds until pandas has run on all"
+        )
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,12 @@
+"""Preloads that fail the start when they fail. Dask only logs that, and runs the job without them."""
+
+from distributed.preloading import PreloadManager
+
+
+class StrictPreloads(PreloadManager):
+    def __init__(self, lenient: PreloadManager) -> None:
+        super().__init__(list(lenient))
+
+    async def start(self) -> None:
+        for preload in self:
+            await preload.start()
