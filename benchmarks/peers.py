@@ -11,7 +11,7 @@ from tests.lab.hosts import wait_until
 FORKSERVER = "export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD=forkserver"
 # What a nanny would set, for the peers that have none or fork before it acts.
 TUNING = "export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONHASHSEED=6640"
-LAUNCHERS = ("daskslurm", "script", "script, forkserver", "SLURMRunner", "SLURMCluster", "SLURMCluster, forkserver")
+LAUNCHERS = ("daskslurm", "script", "script, forkserver", "SLURMRunner", "SLURMCluster, forkserver")
 
 
 def _script(launcher, nodes, per_node, interface, extras):

@@ -10,7 +10,6 @@ from typing import Any
 import distributed.nanny
 import distributed.process
 import psutil
-from distributed import Nanny
 from distributed.core import Status as DaskStatus
 from distributed.security import Security
 
@@ -21,7 +20,7 @@ from daskslurm.plan.model import WorkerShape
 from daskslurm.runtime import forks
 from daskslurm.runtime.spec import WORKERS, Spec
 from daskslurm.runtime.strict import StrictPreloads
-from daskslurm.runtime.worker import NodeWorker
+from daskslurm.runtime.worker import Worker
 
 # One bad task kills up to four workers before Dask gives up on it; that must not end the cluster.
 MOST_DEATHS, DEATH_WINDOW = 5, 300.0
@@ -29,7 +28,7 @@ _SAMPLE_EVERY = 5.0
 _CLOSE_DEADLINE = 2.0
 
 
-class WatchedNanny(Nanny):
+class Nanny(distributed.Nanny):
     """Tells the agent of each death, and gives up on a worker that keeps dying."""
 
     agent: Link
@@ -84,7 +83,7 @@ class WatchedNanny(Nanny):
 class Usage:
     """CPU time and peak memory, kept by process so that a worker's share outlives it."""
 
-    def __init__(self, nannies: list[WatchedNanny]) -> None:
+    def __init__(self, nannies: list[Nanny]) -> None:
         self._nannies = nannies
         self._cpu: dict[int, float] = {}
         self._peak = (0.0, 0, 0)  # share of the limit, bytes, limit
@@ -114,19 +113,19 @@ class Usage:
         }
 
 
-def _make(shape: WorkerShape, scheduler: str, spec: Spec, security: Security) -> WatchedNanny:
+def _make(shape: WorkerShape, scheduler: str, spec: Spec, security: Security) -> Nanny:
     options = dict(spec.children[WORKERS].options)
     if isinstance(options.get("preload"), str):
         options["preload"] = [options["preload"]]
     options = {"nthreads": shape.threads, "memory_limit": shape.memory, "dashboard": False} | options
     options |= {"name": shape.name, "host": spec.node.address, "protocol": spec.shared.protocol}
-    options |= {"local_directory": spec.spill, "security": security, "worker_class": NodeWorker}
+    options |= {"local_directory": spec.spill, "security": security, "worker_class": Worker}
     if shape.gpu:
         from daskslurm.runtime import cuda
 
-        nanny = cuda.make_nanny(WatchedNanny, scheduler, shape.gpu, options)
+        nanny = cuda.make_nanny(Nanny, scheduler, shape.gpu, options)
     else:
-        nanny = WatchedNanny(scheduler, **options)
+        nanny = Nanny(scheduler, **options)
     # The nanny itself stays on TCP: it needs no speed, and under UCX it would take a CUDA context.
     nanny.worker_kwargs["protocol"] = spec.shared.worker_protocol
     nanny.worker_kwargs["serve_http"] = not spec.token
@@ -145,8 +144,8 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
     message = await agent.receive()
     if not message or message["kind"] != "join":
         return
-    WatchedNanny.agent = agent
-    WatchedNanny.broken = asyncio.get_running_loop().create_future()
+    Nanny.agent = agent
+    Nanny.broken = asyncio.get_running_loop().create_future()
     nannies = [_make(shape, message["address"], spec, security) for shape in spec.node.workers]
     usage = Usage(nannies)
 
@@ -156,7 +155,7 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
         await usage.keep_sampling()
 
     stopped = asyncio.create_task(agent.receive())
-    waits: list[asyncio.Future[Any]] = [WatchedNanny.broken, asyncio.create_task(work()), stopped]
+    waits: list[asyncio.Future[Any]] = [Nanny.broken, asyncio.create_task(work()), stopped]
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     next(wait for wait in waits if wait.done()).result()
     agent.send("usage", **usage.figures())

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from distributed import Scheduler
+import distributed
 from distributed.security import Security
 
 from daskslurm.errors import Status
@@ -25,7 +25,9 @@ def _on_host(serializers: Any) -> list[str]:
     return [name for name in serializers or _HOST_SERIALIZERS if name != "cuda"]
 
 
-class NodeScheduler(Scheduler):
+class Scheduler(distributed.Scheduler):
+    """Dask shows a server's class name as its type, so ours keep the names of its own."""
+
     close_reason = ""
 
     async def gather(self, keys: Any, serializers: Any = None) -> Any:
@@ -38,14 +40,11 @@ class NodeScheduler(Scheduler):
         self.close_reason = self.close_reason or reason
         await super().close(timeout=timeout, reason=reason)
 
-    def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return super().identity(*args, **kwargs) | {"type": "Scheduler"}
-
 
 class Service:
     """Does what the head asks of the scheduler."""
 
-    def __init__(self, scheduler: NodeScheduler, spec: Spec, agent: Link) -> None:
+    def __init__(self, scheduler: Scheduler, spec: Spec, agent: Link) -> None:
         self._scheduler = scheduler
         self._spec = spec
         self._agent = agent
@@ -146,7 +145,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     if not isinstance(options["port"], list):
         options["port"] = [options["port"]] * len(hosts)
     pages = options.pop("dashboard", True)
-    scheduler = NodeScheduler(dashboard=False, **options)
+    scheduler = Scheduler(dashboard=False, **options)
     scheduler.preloads = StrictPreloads(scheduler.preloads)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)

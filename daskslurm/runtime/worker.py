@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from distributed import Worker
+import distributed
 from distributed.protocol.serialize import to_serialize
 
 from daskslurm.runtime import probes
@@ -18,7 +18,7 @@ from daskslurm.runtime.strict import StrictPreloads
 _BLOCK = 4 * 2**20
 
 
-class NodeWorker(Worker):
+class Worker(distributed.Worker):
     def __init__(
         self, *args: Any, serve_http: bool, imports: Sequence[str], cpus: Sequence[int] = (), **kwargs: Any
     ) -> None:

@@ -10,6 +10,11 @@ _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: (.+)")
 _NODE_FAILED = re.compile(r"srun: error: Node failure on (\S+)")
 
 
+# Against a partition that binds each task to one core. Where Slurm cannot bind at all, srun remarks on it.
+UNBOUND = "--cpu-bind=none"
+NEEDLESS_REMARK = "lacks support for cpu binding"
+
+
 def on_every_node(job: Job, program: Sequence[str], options: Sequence[str], overlap: bool) -> list[str]:
     """One task on each node, holding all that the job has there."""
     argv = ["srun"]
@@ -29,7 +34,7 @@ def shell_on(job: Job, node: str, program: Sequence[str]) -> list[str]:
 
 
 def _everything(shares: dict[str, Share], overlap: bool) -> list[str]:
-    options = ["--whole", "--mem=0", "--gpu-bind=none", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+    options = ["--whole", "--mem=0", "--gpu-bind=none", "--mpi=none", "--export=ALL"]
     options += ["--kill-on-bad-exit=0", "--wait=0", *["--overlap"] * overlap]
     counts = [share.gpus for share in shares.values()]
     # An overlapping step may spread a total wrongly, so name the count per node where there is one.

@@ -173,6 +173,8 @@ class Launcher:
             stream.writelines(kept)
 
     def _understand(self, line: str) -> bool:
+        if step.NEEDLESS_REMARK in line:
+            return True
         if not (ended := step.ended_tasks(line)):
             self._srun_said = line.removeprefix("srun: ")
             return self._outcome.done()

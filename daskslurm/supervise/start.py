@@ -114,7 +114,7 @@ def _launch_step(request: Request, settings: Settings, overlap: bool) -> Result:
     )
     _check(request, settings)
     run = _new_run(job.cluster_name(), request)
-    options = ["--job-name=daskslurm", *["--no-kill"] * bool(settings.min_nodes), *settings.srun_arg]
+    options = ["--job-name=daskslurm", step.UNBOUND, *["--no-kill"] * bool(settings.min_nodes), *settings.srun_arg]
     argv = step.on_every_node(held, _agent_program(run, settings), options, overlap)
     return _launch(run, request, settings, argv, task.without_job())
 

@@ -31,7 +31,7 @@ def status(target, path, **headers):
     return connection.getresponse().status
 socket = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": "a" * 22 + "=="}
 target, query = sys.argv[1:]
-pages = [status(target, path + query) for path in ("/health", "/info/main/logs.html", "/json/identity.json")]
+pages = [status(target, path + query) for path in ("/health", "/info/main/logs.html", "/json/counts.json")]
 print("FOUND", json.dumps([*pages, status(target, "/eventstream" + query, **socket)]))
 """
 FORWARD = """
@@ -76,8 +76,8 @@ class TestEveryMode:
         assert all("Error" in answer for answer in answers[3:]), answers
         assert found(job.user.run(["python", "knock.py", *guarded], **place)) == [
             "Scheduler",
-            "NodeWorker",
-            "WatchedNanny",
+            "Worker",
+            "Nanny",
         ]
 
 

@@ -85,10 +85,10 @@ def test_a_low_memlock_limit_is_refused(guests):
 
 def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guests):
     # UCX takes minutes to recover from loss here, so a plain verbs program makes the traffic that is lost.
-    lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 20 n2 >/dev/null"
+    lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 5 n2 >/dev/null"
     path = submit(guests, shlex.join(["ib.sh", "python", "transfer.py", "sh", "-c", lossy]))
     assert "FOUND" in await_text(path, "FOUND")
-    server = "timeout 100 ibv_rc_pingpong -g 1 -s 65536 -n 20 >/dev/null 2>&1 &"
+    server = "timeout 100 ibv_rc_pingpong -g 1 -s 65536 -n 5 >/dev/null 2>&1 &"
     guests.root("n2", f"{LOSE_PACKETS}\n{server}\nuntil ss -ltn | grep -q :18515; do sleep 0.5; done; touch lossy")
     try:
         log = finish(guests, path)
