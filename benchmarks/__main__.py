@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 from importlib.metadata import version
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def measure(name, arguments):
 
 def main():
     arguments = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the lab is taken down
     arguments.out.mkdir(parents=True, exist_ok=True)
     versions = {name: version(name) for name in ("daskslurm", "distributed", "dask-jobqueue", "pandas")}
     setting = {"lab": arguments.lab, "nodes": arguments.nodes, "repeats": arguments.repeats, "cores": os.cpu_count()}

@@ -9,8 +9,8 @@ import time
 from tests.lab.hosts import wait_until
 
 FORKSERVER = "export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD=forkserver"
-# What a nanny would set, for the peers that have none or fork before it acts.
-TUNING = "export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONHASHSEED=6640"
+# What a nanny would set, for the peers that have none or fork before it acts; and a path to merge.py.
+TUNING = "export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONHASHSEED=6640 PYTHONPATH=$PWD"
 LAUNCHERS = ("daskslurm", "script", "script, forkserver", "SLURMRunner", "SLURMCluster, forkserver")
 
 
@@ -38,10 +38,18 @@ def once(site, launcher, nodes, per_node, interface, extras=()):
     else:
         (site.directory / "job.out").unlink(missing_ok=True)
         site.submit([f"--nodes={nodes}"], script)
-    deadline = 600 if site.user else 86400
-    wait_until(
-        lambda: result.name in [path.name for path in site.directory.iterdir()], f"{launcher}: see job.out", deadline
-    )
+    next_look = time.monotonic() + 15
+
+    def finished():
+        nonlocal next_look
+        if time.monotonic() > next_look:
+            next_look = time.monotonic() + 15
+            gone = driver.poll() is not None if driver else site.released()
+            if gone and not result.exists():
+                raise RuntimeError(f"{launcher} failed:\n{(site.directory / 'job.out').read_text()[-3000:]}")
+        return result in site.directory.iterdir()
+
+    wait_until(finished, f"a result from {launcher}", 180 if site.user else 86400)
     site.wait_for_release()
     released = time.time()
     if driver:

@@ -33,13 +33,13 @@ class Site:
         fixed = ["--parsable", "--exclusive", "--mem=0", "--time=15", "--output=job.out"]
         return self.run("sbatch", *fixed, *self.sbatch_arguments, *options, "job.sh").split(";")[0].strip()
 
+    def released(self):
+        """Have all of the benchmark's jobs left the queue?"""
+        return str(self.directory) not in self.run("squeue", "--me", "--noheader", "--format=%Z").splitlines()
+
     def wait_for_release(self, pause=0.05):
-        """Until none of the benchmark's jobs holds a node."""
-
-        def released():
-            return str(self.directory) not in self.run("squeue", "--me", "--noheader", "--format=%Z").splitlines()
-
-        wait_until(released, "the jobs to end", deadline=86400, pause=pause if self.user else max(pause, 0.5))
+        deadline, pause = (300, pause) if self.user else (86400, max(pause, 0.5))
+        wait_until(self.released, "the jobs to end", deadline, pause)
 
     def batch(self, options, script):
         self.submit(options, script)

@@ -47,5 +47,5 @@ def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: 
         if not (now := lookup.find(now.job.id)).live:
             raise waiting.why_gone(now) from None
         fix = f"forward a port to it with `ssh -L PORT:{location} LOGIN_NODE`, and pass via='localhost:PORT'"
-        cause = f"cannot connect to the scheduler at {via or location}: {error}"
+        cause = f"cannot connect to the scheduler at {via or location}: {str(error) or 'no answer'}"
         raise DaskSlurmError(cause, "" if "daskslurm: " in str(error) else fix) from None

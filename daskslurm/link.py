@@ -10,7 +10,7 @@ from daskslurm import codec
 
 Message = dict[str, Any]
 LONGEST_LINE = 2**26
-_BEATS = 6
+BEATS = 6
 
 
 def encode(kind: str, **fields: object) -> bytes:
@@ -39,7 +39,7 @@ class Link:
         while True:
             try:
                 line = await self._reader.readline()
-            except OSError:
+            except (OSError, ValueError):  # the second for a line that is too long
                 line = b""
             if not line:
                 self.close()
@@ -57,14 +57,14 @@ class Link:
             yield message
 
     def keep_alive(self, timeout: float, expect_beats: bool = True) -> None:
-        self._beating = asyncio.create_task(self._beat(timeout / _BEATS, expect_beats))
+        self._beating = asyncio.create_task(self._beat(timeout / BEATS, expect_beats))
 
     async def _beat(self, interval: float, expect_beats: bool) -> None:
         # Beats are counted and not timed, so a job that Slurm suspends and resumes loses no node.
-        while self._missed <= _BEATS:
+        while self._missed <= BEATS:
             self.send("beat")
             self._missed += expect_beats
-            if self._missed <= _BEATS:
+            if self._missed <= BEATS:
                 await asyncio.sleep(interval)
         self.fell_silent = True
         self._writer.transport.abort()

@@ -34,10 +34,8 @@ def work(client):
         last = max(hosts, key=hosts.get)
         result["memory"] = client.run(node_memory, workers=[last])[last]
     if "merge" in extras:
-        import cloudpickle
         import merge
 
-        cloudpickle.register_pickle_by_value(merge)
         started = time.perf_counter()
         assert merge.merge(merge.ROWS) == (merge.ROWS, merge.ROWS)
         result["merge"] = time.perf_counter() - started
@@ -63,7 +61,7 @@ def main():
             cores=int(per_node),
             processes=int(per_node),
             memory=f"{900 * int(per_node)}MB",
-            worker_extra_args=["--no-dashboard", *(f"--interface={name}" for name in network.values())],
+            worker_extra_args=["--no-dashboard"],  # no interface: its scheduler, on the login node, must reach them
             job_extra_directives=["--exclusive", *json.loads(os.environ["SBATCH_ARGUMENTS"])],
             scheduler_options={"host": os.uname().nodename, "dashboard": False, "dashboard_address": ":0"},
         )

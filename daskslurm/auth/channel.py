@@ -31,7 +31,7 @@ async def listen(host: str, key: bytes, welcome: Callable[[Link], Awaitable[None
         except asyncio.CancelledError:  # asyncio prints a traceback for a handler that is cancelled at exit
             writer.close()
 
-    return await asyncio.start_server(accept, host, 0, backlog=_BACKLOG)
+    return await asyncio.start_server(accept, host, 0, backlog=_BACKLOG, limit=LONGEST_LINE)
 
 
 async def _dial(host: str, port: int, key: bytes, delay: float) -> Link:

@@ -19,6 +19,7 @@ def command(words: tuple[str, ...]) -> int:
       daskslurm exec 4711 -- nvidia-smi -L
     """
     import base64
+    import shlex
     import subprocess
 
     from daskslurm.errors import Status, UsageError
@@ -32,8 +33,9 @@ def command(words: tuple[str, ...]) -> int:
         raise UsageError("no command was given", "write it after --, as in `daskslurm exec -- hostname`")
     commands.require("srun")
     job = lookup.allocation(words[0] if named else None)
+    script = f"set -- {shlex.join(argv)}; {_WRAPPER}"  # as one word: to srun, a lone colon starts another step
     options = ["--job-name=daskslurm-exec", "--immediate=60"]
-    srun = step.on_every_node(job, ["sh", "-c", _WRAPPER, "sh", *argv], options, overlap=True)
+    srun = step.on_every_node(job, ["sh", "-c", script], options, overlap=True)
     done = subprocess.run(srun, env=task.without_job(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
     encoded: dict[str, list[str]] = {node: [] for node in job.shares}
     for node, _, piece in (line.partition(" ") for line in done.stdout.splitlines()):

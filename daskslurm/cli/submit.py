@@ -1,7 +1,5 @@
 import math
-import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -70,46 +68,25 @@ def _greet(submitted: "Sighting") -> int:
     return 0
 
 
-class _JobLog:
-    """Copies what the job has written since the last look."""
-
-    def __init__(self, path: str, appends: bool) -> None:
-        self._path = Path(path)
-        before = self._path.stat() if self._path.is_file() else None
-        self._offset = before.st_size if before and appends else 0
-
-    def copy(self) -> None:
-        from daskslurm.rundir import store
-
-        if self._path.name not in store.listing(self._path.parent) or not self._path.is_file():
-            return
-        with self._path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size < self._offset:  # a requeue began it anew
-                self._offset = 0
-            file.seek(self._offset)
-            while chunk := file.read(2**20):
-                self._offset += sys.stdout.buffer.write(chunk)
-        sys.stdout.flush()
-
-
 def _stream(submitted: "Sighting", appends: bool) -> int:
+    from daskslurm.cli.job_log import JobLog
     from daskslurm.errors import Status
-    from daskslurm.slurm import job
     from daskslurm.supervise import lookup, waiting
 
     job_id = submitted.job.id
-    log = _JobLog(job.own(job_id).output.replace("%j", job_id), appends)
+    log = JobLog(job_id, appends)
     sightings = waiting.follow(submitted)
     with output.progress(f"job {job_id}") as show:
         for now in sightings:
             if now.state != lookup.PENDING:
                 break
             show(waiting.describe(now))
+    log.locate()  # some of a name, such as %N, is known only once the job runs
     while now.live:
         log.copy()
         now = next(sightings)
     ended = waiting.until_released(job_id, _RELEASE_DEADLINE)
-    log.copy()
+    log.finish()
     if now.outcome:
         return now.outcome.status
     output.say(waiting.why_gone(now).cause.partition("; its last line")[0])

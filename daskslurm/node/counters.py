@@ -29,8 +29,11 @@ _HARDWARE = {
 }
 # Drivers name their own statistics. The first pattern that matches a counter's name gives its class.
 _DRIVER = [
-    (re.compile(r"xdp|xsk|corrected|err_lane|^(rx|tx)[-_]?(queue[-_])?\d+[._]"), None),  # and per-queue rows
-    (re.compile(r"crc|fcs|symbol_err|align|carrier|link_down|frame_err|length_err|jabber"), LINK),
+    (
+        re.compile(r"xdp|xsk|steer_missed|(?<!un)corrected|err_lane|^(rx|tx)[-_]?(queue[-_])?\d+[._]"),
+        None,
+    ),  # and per-queue rows
+    (re.compile(r"crc|fcs|uncorrect|symbol_err|align|carrier|link_down|frame_err|length_err|jabber"), LINK),
     (re.compile(r"pause|ecn|xon|xoff|allowance"), CONGESTION),
     (re.compile(r"drop|discard|missed|out_of_buffer|no_buf|fifo|overrun|over_err"), RETRY),
     (re.compile(r"(^|[._])(err|errors?|timeouts?)($|[._])"), OPERATION),
@@ -80,8 +83,15 @@ def read_ports(root: Path = rdma.INFINIBAND) -> Reading:
             for kind, entries in table.items():
                 for name, _, bits in (entry.partition("/") for entry in entries.split()):
                     if name in present:
-                        reading[Counter(device, name, kind, int(bits or 64))] = sysfs.number(directory / folder / name)
+                        reading[Counter(device, name, kind, int(bits or 64))] = _value(directory / folder / name)
     return reading
+
+
+def _value(path: Path) -> int | None:
+    value = sysfs.number(path)
+    if value and path.name.endswith("_cqe_error"):  # it includes flushes, which closing any connection causes
+        return max(0, value - (sysfs.number(path.with_name(path.name.replace("_error", "_flush_error"))) or 0))
+    return value
 
 
 def read_interfaces(names: Iterable[str], net: Path = Path("/sys/class/net")) -> Reading:

@@ -101,7 +101,7 @@ class JobDirectory(_Directory):
             home().parent.mkdir(parents=True, exist_ok=True)
             for directory in (home(), self.path.parent, self.path):
                 directory.mkdir(mode=0o700, exist_ok=True)
-            foreign = self.path.stat().st_uid != os.geteuid()
+            foreign = any(path.stat().st_uid != os.geteuid() for path in (self.path.parent, self.path))
         except OSError as error:
             raise _unwritable(self.path, error.strerror) from None
         if foreign:

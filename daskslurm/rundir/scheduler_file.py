@@ -12,7 +12,7 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir import store
 from daskslurm.rundir.records import Ready
 
-_OPENINGS = ('{"type":"Scheduler"', '{"address":')
+_OPENING = '{"type":"Scheduler"'
 _ANOTHER = "pass another --scheduler-file"
 
 
@@ -46,13 +46,15 @@ def _answers(address: str) -> bool:
 def clear(path: Path) -> None:
     """Remove what a dead scheduler left, so that clients wait for the new one."""
     shown = text.path(path)
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise DaskSlurmError(f"{shown} is not a regular file", _ANOTHER)
     if (content := _content(path)) is not None:
-        start = "".join(content[:200].split())
-        if not any(start.startswith(opening) or opening.startswith(start) for opening in _OPENINGS):
+        start, whole = "".join(content[:200].split()), _parsed(content)
+        half_written = not whole and (start.startswith(_OPENING) or _OPENING.startswith(start))
+        is_schedulers = whole.get("type") == "Scheduler" or "://" in str(whole.get("address"))
+        if not (half_written or is_schedulers):
             raise DaskSlurmError(f"{shown} exists and is not a scheduler file", _ANOTHER)
-        if _answers(address := str(_parsed(content).get("address", ""))):
+        if _answers(address := str(whole.get("address", ""))):
             raise DaskSlurmError(f"{shown} belongs to a live cluster at {address}", f"stop that one, or {_ANOTHER}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -47,7 +47,13 @@ def read_record(path: Path) -> dict[str, Any] | None:
     if not os.path.exists(path) and path.name not in listing(path.parent):
         return None
     try:
-        record = json.loads(path.read_text())
+        with path.open() as file:
+            # A record names a command to run, or an address to trust.
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                raise DaskSlurmError(
+                    f"{text.path(path)} is another account's", "set DASKSLURM_HOME to your own directory"
+                )
+            record = json.load(file)
         version = int(record["format"])
     except OSError:
         return None

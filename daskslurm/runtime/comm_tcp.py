@@ -13,7 +13,7 @@ from daskslurm.runtime import guard
 PREFIX = "tcp+daskslurm://"
 
 
-class Calling(tcp.TCP):
+class TCP(tcp.TCP):
     """Proves itself on first use. In `connect`, the exchange would come under Dask's short time-out."""
 
     listener: str | None = None  # until it has proved itself
@@ -42,11 +42,11 @@ class Calling(tcp.TCP):
 
 class Connector(tcp.TCPConnector):
     prefix = PREFIX
-    comm_class = Calling
+    comm_class = TCP
 
-    async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> Calling:
+    async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> TCP:
         guard.owner_key()
-        comm: Calling = await super().connect(address, deserialize, **connection_args)
+        comm: TCP = await super().connect(address, deserialize, **connection_args)
         assert comm.stream is not None
         comm.listener = guard.tunnels.get(address) or "{}:{}".format(*comm.stream.socket.getpeername())
         return comm

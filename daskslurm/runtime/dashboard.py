@@ -10,6 +10,7 @@ from distributed import Scheduler
 from tornado import httputil, web
 
 _HOW = "This dashboard needs its token. `daskslurm status JOB` prints the link that holds it.\n"
+_IDLE_CONNECTION = 60.0
 _NO_BOKEH = "The dashboard needs bokeh: install daskslurm[dashboard].\n"
 
 
@@ -18,10 +19,14 @@ class _Handler(web.RequestHandler):
         return None
 
 
+@web.stream_request_body  # or tornado would first take in a body of up to 100 MB
 class _Forbidden(_Handler):
     def prepare(self) -> None:
         self.set_status(403)
         self.finish(_HOW)
+
+    def data_received(self, chunk: bytes) -> None:
+        """Dropped."""
 
 
 def _without_token(request: httputil.HTTPServerRequest) -> str:
@@ -101,4 +106,5 @@ def install(scheduler: Scheduler, token: str, prefix: str, with_pages: bool) -> 
         """Tornado's own line would hold the token, and strangers could fill the log with it."""
 
     application.find_handler = find_handler  # type: ignore[method-assign]
+    scheduler.http_server.conn_params.header_timeout = _IDLE_CONNECTION
     application.settings["log_function"] = log_request

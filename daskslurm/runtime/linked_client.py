@@ -1,4 +1,7 @@
-"""A client whose dashboard link holds the token."""
+"""A client whose dashboard link holds the token, and whose start has a deadline."""
+
+import asyncio
+from typing import Any
 
 from distributed import Client
 
@@ -6,7 +9,12 @@ from distributed import Client
 class LinkedClient(Client):
     def __init__(self, address: str, link: str, timeout: float) -> None:
         self._link = link
+        self._deadline = timeout
         super().__init__(address, timeout=timeout)
+
+    async def _start(self, *args: Any, **kwargs: Any) -> Any:
+        # Dask's own time-out ends once a port accepts, as a tunnel does even when its far end is silent.
+        return await asyncio.wait_for(super()._start(*args, **kwargs), self._deadline + 1)
 
     @property
     def dashboard_link(self) -> str:

@@ -39,12 +39,18 @@ class Nanny(distributed.Nanny):
         self.preloads = StrictPreloads(self.preloads)
         self.pre_spawn_env = {}  # the fork server's environment has it all
         self._deaths: deque[float] = deque(maxlen=MOST_DEATHS + 1)
-        self._dismissed = False
+        self._dismissed = self._cut_off = False
         self._last_pid: int | None = None
 
     async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
         self._dismissed = self.is_alive()
         await super().kill(timeout, reason)
+
+    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
+        # Dask would leave the node without this worker for good, and tell nobody.
+        self._cut_off = "connection-broken" in reason
+        if not self._cut_off:
+            super().close_gracefully(reason)
 
     async def instantiate(self) -> DaskStatus:
         try:
@@ -61,12 +67,16 @@ class Nanny(distributed.Nanny):
 
     def _on_worker_exit_sync(self, exitcode: int) -> None:
         dismissed, self._dismissed = self._dismissed, False
-        if exitcode and not dismissed and self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init):
+        at_work = self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init)
+        if (exitcode or self._cut_off) and at_work and not dismissed:
             self._count_death(exitcode)
+        self._cut_off = False
         super()._on_worker_exit_sync(exitcode)
 
     def _count_death(self, exitcode: int) -> None:
         how, fix = text.ending(exitcode), "see the log for what kills it"
+        if self._cut_off:
+            how, fix = "lost its connection to the scheduler", "check the network between them"
         if self._last_pid and getattr(self.memory_manager, "_last_terminated_pid", None) == self._last_pid:
             how = f"ran out of memory (its limit is {text.size(self.memory_manager.memory_limit or 0)})"
             fix = "use smaller chunks or fewer --workers-per-node, or ask Slurm for more with --mem"

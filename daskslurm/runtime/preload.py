@@ -14,10 +14,8 @@ from daskslurm.runtime.spec import SCHEDULER, WORKERS, Spec
 _CUDA_NOT_INITIALIZED = 3
 # Dask imports these on first use, which would be once in each worker.
 _LATE = (
-    "distributed.shuffle._worker_plugin",
-    "distributed.spill",
-    "distributed.protocol.numpy",
-    "numpy.random",
+    *("distributed.shuffle._worker_plugin", "distributed.spill", "distributed.protocol.numpy"),
+    *("tornado.platform.asyncio", "numpy.random"),
 )
 
 
@@ -42,21 +40,26 @@ def load(spec: Spec) -> None:
             cause = f"importing {name} starts {started}, which a forked worker cannot then use"
             raise UsageError(cause, f"leave {name} out of --preload, or pass --start-method spawn")
     if pynvml := sys.modules.get("pynvml"):
-        with suppress(pynvml.NVMLError):  # distributed has opened it, and opens it again in each process
+        with suppress(pynvml.NVMLError):  # if it is open: each process opens it again
             pynvml.nvmlShutdown()
 
 
 def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
+    import dask
     from distributed.comm.registry import get_backend
+    from distributed.diagnostics import nvml
     from distributed.versions import get_versions
 
     for name in ("numpy", "pandas"):
         if find_spec(name):
             _require(name)
-    for name in (*_LATE, *["dask.dataframe"] * has_gpus):  # dask-cuda imports the last
+    routes = dask.config.get("distributed.worker.http.routes")
+    for name in (*_LATE, *routes, *["dask.dataframe"] * has_gpus):  # dask-cuda imports the last
         with suppress(ImportError):
             importlib.import_module(name)
     get_versions()
+    if not has_gpus:
+        nvml.init_once()  # a missing driver is then searched for only once
     try:
         get_backend(spec.shared.protocol)  # a search through every installed package
     except ValueError:

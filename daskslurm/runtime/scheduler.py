@@ -18,7 +18,7 @@ from daskslurm.runtime.strict import StrictPreloads
 # Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
 _HOST_SERIALIZERS = ["dask", "pickle", "error"]
 _BANDWIDTH_SECONDS = 1.0
-_CLOSE_DEADLINE = 2.0
+_WORKERS_FIRST, _CLOSE_DEADLINE = 0.5, 2.0
 
 
 def _on_host(serializers: Any) -> list[str]:
@@ -49,6 +49,7 @@ class Service:
         self._spec = spec
         self._agent = agent
         self._tasks: set[asyncio.Task[None]] = set()
+        self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
         self._most_on_disk = 0
         self._gpu_total, self._gpu_samples = 0.0, 0
 
@@ -73,8 +74,11 @@ class Service:
                 rates = [await self._bandwidth(*pair) for pair in message["pairs"]]
                 self._agent.send("measured", rates=rates)
             case "ready":
-                if message["idle_timeout"]:
-                    scheduler.idle_since, scheduler.idle_timeout = None, message["idle_timeout"]
+                if message["serving"]:  # a command may be busy with work of its own
+                    scheduler.idle_since, scheduler.idle_timeout = (
+                        None,
+                        message["idle_timeout"] or self._dasks_idle_timeout,
+                    )
                 await self._watch()
             case "drop":
                 for address in [scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases]:
@@ -149,6 +153,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     scheduler.preloads = StrictPreloads(scheduler.preloads)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)
+    service = Service(scheduler, spec, agent)
     await scheduler
     agent.send(
         "listening",
@@ -162,11 +167,10 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         from distributed_ucxx.ucxx import init_once
 
         init_once()  # it stalls the scheduler, so do it while the workers start
-    service = Service(scheduler, spec, agent)
 
     async def report_close() -> None:
         await scheduler.finished()
-        agent.send("closed", idle="idle-timeout" in scheduler.close_reason)
+        agent.send("closed", idle="idle-timeout" in scheduler.close_reason and scheduler.idle_timeout)
 
     service.spawn(report_close())
     async for message in agent:
@@ -174,5 +178,8 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
             break
         service.spawn(service.handle(message))
     agent.send("usage", **service.usage())
+    give_up = time.monotonic() + _WORKERS_FIRST
+    while scheduler.workers and time.monotonic() < give_up:  # or each would log a broken connection
+        await asyncio.sleep(0.01)
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE)

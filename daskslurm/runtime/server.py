@@ -110,6 +110,8 @@ def _tell_agent(descriptor: int, code: int) -> None:
 
 
 def main() -> NoReturn:
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):  # some sites send these to every process of a job
+        signal.signal(warning, lambda *_: None)
     spec = codec.load(Spec, json.loads(sys.stdin.buffer.readline()))
     # Collecting finds nothing during imports, and after a fork it would copy every page that it visits.
     gc.disable()

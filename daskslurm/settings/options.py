@@ -57,7 +57,9 @@ class Settings:
         None, kinds.PATH, "Where to make the private spill directory.", "node-local disk"
     )
     start_timeout: float = _option(300, kinds.TIMEOUT, "Fail if not ready by then.", "5m")
-    idle_timeout: float | None = _option(None, kinds.TIMEOUT_OR_NONE, "Stop after this long without a task.", "none")
+    idle_timeout: float | None = _option(
+        None, kinds.TIMEOUT_OR_NONE, "Without a command, stop after this long with no task.", "none"
+    )
     node_timeout: float = _option(30, kinds.TIMEOUT, "A node that is silent this long is lost.", "30s")
     min_nodes: int | None = _option(None, kinds.whole(1), "Go on while this many nodes work.", "all")
     grace: float = _option(

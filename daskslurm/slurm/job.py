@@ -25,6 +25,7 @@ class Job:
     uid: int
     state: str
     reason: str
+    submitted: float
     start: float | None
     end: float | None
     preempted: bool
@@ -65,6 +66,7 @@ def parse(job_id: str, shown: str) -> Job | None:
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
         state=_find(r"JobState=(\S+)", first),
         reason=_find(r"Reason=(\S+)", first),
+        submitted=float(_find(r"\bSubmitTime=(\d+)\s", first) or 0),
         start=float(start) if start else None,
         end=float(end) if end and _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT else None,
         preempted=bool(_find(r"\bPreemptTime=(\d+)", first)),

@@ -24,6 +24,8 @@ def mine() -> dict[str, Entry]:
     argv = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%A|%T|%D|%S|%e|%l|%r"]
     entries = {}
     for line in commands.run(argv).stdout.splitlines():
+        if line.count("|") < 6:  # such as the heading that SLURM_CLUSTERS adds
+            continue
         job_id, state, nodes, start, end, limit, reason = line.split("|", 6)
         entries[job_id] = Entry(
             id=job_id,

@@ -24,7 +24,7 @@ from daskslurm.supervise.tasks import Background, in_thread
 MORE_MEMORY = "ask Slurm for more with --mem, or use smaller chunks or fewer --workers-per-node"
 _NAMES = {SCHEDULER: "the scheduler", WORKERS: "the nannies' process", SERVER: "the fork server"}
 _PROBE_DEADLINE = 3.0
-_CHORE_DEADLINE = 30.0
+CLEAN_UP_DEADLINE = 30.0
 
 
 class Agent:
@@ -91,10 +91,10 @@ class Agent:
     async def _probe(self, address: str, port: int) -> None:
         if self._pulse:
             self._pulse.close()
+        # On a large fabric, all nodes' first contact with the head queues up for address resolution.
+        deadline = _PROBE_DEADLINE + min(len(self._request.nodes) / 25, 20)
         try:
-            pulse = await joining.call(
-                self._run, [address], port, self._key, "pulse", _PROBE_DEADLINE, node=self._task.node
-            )
+            pulse = await joining.call(self._run, [address], port, self._key, "pulse", deadline, node=self._task.node)
         except ConnectionError as error:
             self._head.send("probed", problem=str(error))
             return
@@ -201,6 +201,6 @@ class Agent:
 
         if self._spill:
             with suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(remove), _CHORE_DEADLINE)
+                await asyncio.wait_for(in_thread(remove), CLEAN_UP_DEADLINE)
             if os.path.exists(self._spill):
                 logs.write(f"{self._task.node}: could not remove {self._spill}")

@@ -78,7 +78,7 @@ def usage(plan: Plan, farewells: dict[str, Farewell], ready_after: float, served
         "ready_seconds": ready_after,
         "served_seconds": served,
         "threads": threads,
-        "cpu_use": sum(one["cpu_seconds"] for one in figures) / (threads * served) if figures and served else None,
+        "cpu_use": sum(one["cpu_seconds"] for one in figures) / (threads * served) if figures and served > 1 else None,
         "peak_worker_memory": fullest.get("peak_memory"),
         "worker_memory_limit": fullest.get("memory_limit"),
         "spilled_bytes": head.get("spilled"),

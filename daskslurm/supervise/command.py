@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from daskslurm.errors import DaskSlurmError, Status
 
 # Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
 _TERM_DEADLINE = 5.0
+_LEFTOVER_DEADLINE = 0.5
 
 
 def check(argv: Sequence[str], search_path: str | None) -> None:
@@ -48,10 +50,14 @@ class Command:
         """End it and whatever it left running. Returns whether it ignored TERM."""
         if not (process := self._process):
             return False
-        self._signal(process.pid, signal.SIGTERM)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), _TERM_DEADLINE)
-        ignored = process.returncode is None
+        cut_short = process.returncode is None
+        give_up = time.monotonic() + (_TERM_DEADLINE if cut_short else _LEFTOVER_DEADLINE)
+        alive = self._signal(process.pid, signal.SIGTERM)
+        # The whole group: a shell dies at once, while the program under it is still saving its work.
+        while alive and time.monotonic() < give_up:
+            await asyncio.sleep(0.02)
+            alive = self._signal(process.pid, 0)
+        ignored = alive and cut_short
         self._signal(process.pid, signal.SIGKILL)
         with suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), 1)
@@ -59,6 +65,10 @@ class Command:
         return ignored
 
     @staticmethod
-    def _signal(group: int, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
+    def _signal(group: int, number: int) -> bool:
+        """Returns whether the group still has a member."""
+        try:
             os.killpg(group, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True

@@ -19,6 +19,7 @@ from daskslurm.rundir.records import Failure, Outcome, Progress, Ready, Request
 from daskslurm.settings.options import Settings
 from daskslurm.supervise import command, environment, greeting, joining, logs, report, roster, signals
 from daskslurm.supervise.agent import MORE_MEMORY, Agent
+from daskslurm.supervise.bulletin import Bulletin
 from daskslurm.supervise.clock import Clock
 from daskslurm.supervise.meeting import Meeting
 from daskslurm.supervise.startup import Abandoned, Startup, Survey
@@ -41,20 +42,20 @@ class Head:
         self._verdict = Verdict()
         self._background = Background(self._own_failure)
         self.meeting = Meeting(joining.run_name(run), request.nodes, settings.node_timeout, self, self._visit)
+        self._bulletin = Bulletin(run, self._progress)
         self._roster = roster.Roster(run, settings, name, self.meeting, self._verdict, self._remove_workers)
-        self._startup = Startup(request, settings, name, self.meeting, self._roster, self._moved)
+        self._startup = Startup(request, settings, name, self.meeting, self._roster, self._bulletin.moved)
         self._clock = Clock(run, request, settings.grace, in_slurm=not settings.local)
         self._command = command.Command(agent.children.guard)
         self._end = WindingUp(run, request, settings, name)
         self._plan: Plan | None = None
         self._restarts: Counter[str] = Counter()
         self._stop_signal_at = -_SIGNAL_SPREAD * 2
-        self._progress_due = False
         self.launcher: Link | None = None
         self.launcher_died = False
 
     async def conduct(self) -> Outcome:
-        self._moved()
+        self._background.start(self._bulletin.keep_posting())
         self._background.start(self._clock.watch())
         self._background.start(self._work())
         status, reason = await self._verdict.wait()
@@ -122,8 +123,8 @@ class Head:
         self._end.mark_ready(ready)
         scheduler_file.publish(ready)
         self._roster.phase = report.RUNNING
-        self._write_progress()
-        startup.tell_scheduler("ready", idle_timeout=self._settings.idle_timeout)
+        await self._bulletin.post()
+        startup.tell_scheduler("ready", serving=not request.command, idle_timeout=self._settings.idle_timeout)
         logs.say(*(f"WARNING: {warning}" for warning in text.few(proof.warnings, 3)))
         logs.say(*greeting.ready_lines(ready, self._progress(), request.job, serving=not request.command))
         if request.command:
@@ -134,7 +135,7 @@ class Head:
             self._command_ended(await self._command.run(request.command, environ))
 
     def _command_ended(self, code: int) -> None:
-        status = code if code >= 0 else 128 - code
+        status = self._end.command_status = code if code >= 0 else 128 - code
         if oom := self._agent.out_of_memory(code):
             self._verdict.fail(Failure(self._name, report.RUNNING, f"the command {oom}", MORE_MEMORY, status))
         elif code == Status.OK:
@@ -142,7 +143,6 @@ class Head:
         else:  # it may only have been the first to notice that the cluster broke
             cause = f"the command {text.ending(code)}"
             self._verdict.fail(Failure(self._name, report.RUNNING, cause, "see its output above", status, True))
-            self._end.command_status = status
 
     def _own_failure(self, error: DaskSlurmError) -> None:
         self._roster.blame({self._name: error})
@@ -151,17 +151,21 @@ class Head:
         match message["kind"]:
             case "failed":
                 error = DaskSlurmError(message["cause"], message["fix"], message["status"])
-                self._roster.blame({node: error}, tail=message["tail"])
+                # Some sites signal every process of a job, and a child may die before the head has its own TERM.
+                self._roster.blame({node: error}, consequence="SIGTERM" in error.cause, tail=message["tail"])
             case "restarted":
                 self._note_restart(node, message["worker"], message["how"])
             case "signalled":
                 self._background.start(self._node_signalled(node, message["number"]))
-            case "closed" if message["idle"]:
-                self._verdict.end(Status.OK, f"idle for {text.duration(self._settings.idle_timeout or 0)}")
-            case "closed" if not self._request.command or self._roster.phase != report.RUNNING:
-                self._verdict.end(Status.OK, "a client shut the cluster down")
+            case "closed" if self._roster.phase != report.RUNNING:
+                self._own_failure(
+                    DaskSlurmError("the scheduler closed before it was ready", "see the log", Status.DIED)
+                )
+            case "closed" if not self._request.command:
+                idle = message["idle"] and f"idle for {text.duration(message['idle'])}"
+                self._verdict.end(Status.OK, idle or "a client shut the cluster down")
             case "facts" | "started":
-                self._moved()
+                self._bulletin.moved()
 
     def lost(self, node: str, silent: bool, on_fast_network: bool) -> None:
         self._roster.lost(node, silent, self._plan.network if on_fast_network and self._plan else "")
@@ -179,7 +183,7 @@ class Head:
     def _remove_workers(self, node: str) -> None:
         if self._plan and node in self._plan.nodes:
             self._startup.tell_scheduler("drop", workers=[worker.name for worker in self._plan.nodes[node].workers])
-        self._moved()
+        self._bulletin.moved()
 
     def signalled(self, number: int) -> None:
         if number in signals.WARNINGS:
@@ -211,16 +215,6 @@ class Head:
             expected_workers=sum(workers.get(name, 0) for name in present),
             mode=self._plan.shared.mode if self._plan else self._settings.mode,
         )
-
-    def _moved(self) -> None:
-        if not self._progress_due:  # a few writes a second, however many nodes there are
-            self._progress_due = True
-            asyncio.get_running_loop().call_later(0.25, self._write_progress)
-
-    def _write_progress(self) -> None:
-        self._progress_due = False
-        with suppress(DaskSlurmError):  # only a display depends on it; a full disk is reported at the end
-            self._run.write(self._progress())
 
     async def _visit(self, link: Link, hello: Message) -> None:
         if hello["kind"] == "launcher":

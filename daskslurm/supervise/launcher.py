@@ -20,8 +20,8 @@ from daskslurm.supervise.tasks import Background
 
 # The command, the workers and the spill directories each get their time before the head gives its outcome.
 _STOP_DEADLINE = 25.0
-# After a lost node, srun waits for a task that will never end.
-_LINGER, _LINGER_FOR_CLEAN_UP = 3.0, 35.0
+# Agents may still be removing spill directories. But after a lost node, srun waits for a task that never ends.
+_CLEAN_UP_DEADLINE, _WITHOUT_HEAD, _LINGER = 35.0, 6.0, 1.0
 _LINK_DEADLINE = 2.0
 
 
@@ -38,6 +38,8 @@ class Launcher:
         self._unsent: list[dict[str, object]] = []
         self._ended: dict[str, str] = {}
         self._srun_said = ""
+        self._told_outcome = False
+        self._stop_signal = 0
         self._partial = b""
 
     async def launch(self, argv: Sequence[str], environ: dict[str, str]) -> Outcome:
@@ -54,8 +56,8 @@ class Launcher:
         os.set_blocking(errors, False)
         asyncio.get_running_loop().add_reader(errors, self._relay, errors)
         exited = asyncio.ensure_future(process.wait())
-        for work in (self._attend(), self._expect_head()):
-            self._background.start(work)
+        attending = self._background.start(self._attend())
+        self._background.start(self._expect_head())
         either: list[asyncio.Future[Any]] = [exited, self._outcome]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._outcome.done():
@@ -63,12 +65,11 @@ class Launcher:
             self._relay(errors)
             self._step_ended(exited.result())
         outcome = self._outcome.result()
-        whole = self._head and not self._ended and outcome.status not in (Status.DIED, Status.NOT_READY)
-        patient = whole and not self._settings.min_nodes
-        for wait, number in (
-            (_LINGER_FOR_CLEAN_UP if patient else _LINGER, signal.SIGTERM),
-            (2, signal.SIGKILL),
-        ):
+        if self._told_outcome:  # the head closes the link once all have cleaned up
+            await asyncio.wait([attending], timeout=_CLEAN_UP_DEADLINE)
+        headless = not self._told_outcome and self._run.read(Contact) is not None
+        linger = _WITHOUT_HEAD if headless else _LINGER
+        for wait, number in ((linger, signal.SIGTERM), (2, signal.SIGKILL)):
             await asyncio.wait([exited], timeout=wait)
             with suppress(ProcessLookupError):
                 process.send_signal(number)
@@ -87,8 +88,16 @@ class Launcher:
         return contact.node if contact else self._first_node
 
     def _blame_head(self, error: DaskSlurmError) -> None:
-        if not self._outcome.done():
+        if self._stop_signal and not self._head:  # an agent that is still importing dies of the same signal
+            self._settle_as_stopped()
+        elif not self._outcome.done():
             self._settle(self._run.read(Outcome) or aftermath.in_place_of_head(self._run, self._head_name, error))
+
+    def _settle_as_stopped(self) -> None:
+        interrupted = self._stop_signal == signal.SIGINT
+        ending = (Status.INTERRUPTED, "interrupted") if interrupted else (Status.CANCELLED, "cancelled")
+        if not self._outcome.done():
+            self._settle(self._run.read(Outcome) or aftermath.record(self._run, Outcome(*ending, time.time())))
 
     def _tell(self, kind: str, **fields: object) -> None:
         if self._head:
@@ -107,9 +116,12 @@ class Launcher:
             reached.send(str(message.pop("kind")), **message)
         async for message in reached:
             if message["kind"] == "outcome":
+                self._told_outcome = True
                 self._settle(codec.load(Outcome, message["outcome"]))
-                return
-            self._background.start(self._expect_outcome())
+            else:
+                self._background.start(self._expect_outcome())
+        if self._told_outcome:
+            return
         if reached.fell_silent:
             cause = f"the head's node died or is cut off: silent for {text.duration(self._settings.node_timeout)}"
             raise DaskSlurmError(cause, "ask your administrators about this node", Status.DIED)
@@ -132,19 +144,16 @@ class Launcher:
     def _signalled(self, number: int) -> None:
         self._tell("signal", number=number)
         if number in signals.STOPS:
-            self._background.start(self._stop_unlinked(number))
+            self._stop_signal = number
+            self._background.start(self._stop_unlinked())
 
-    async def _stop_unlinked(self, number: int) -> None:
+    async def _stop_unlinked(self) -> None:
         await asyncio.sleep(_LINK_DEADLINE)
-        if not self._head and not self._outcome.done():
-            ending = (Status.INTERRUPTED, "interrupted") if number == signal.SIGINT else (Status.CANCELLED, "cancelled")
-            self._settle(self._run.read(Outcome) or aftermath.record(self._run, Outcome(*ending, time.time())))
+        if not self._head:
+            self._settle_as_stopped()
 
     def _step_ended(self, code: int) -> None:
-        stops = [message["number"] for message in self._unsent if message.get("number") in signals.STOPS]
-        if stops and not self._head and not self._run.read(Outcome):
-            self._settle(aftermath.record(self._run, Outcome(Status.CANCELLED, "cancelled", time.time())))
-        elif self._head_name in self._ended or self._settings.local:
+        if self._head_name in self._ended or self._settings.local:
             how = self._ended.get(self._head_name) or f"Exited with exit code {code}" * (code >= 0) or "Killed"
             self._blame_head(roster.task_ended(how, joined=bool(self._head)))
         elif self._head:

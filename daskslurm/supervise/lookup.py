@@ -41,12 +41,14 @@ def sight(job: JobDirectory, entry: Entry | None) -> Sighting:
     """`entry` is the job's line in the queue, if it has one."""
     if entry and entry.state in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
         return Sighting(job, PENDING, entry)
-    run = job.latest_run()
+    run = _cluster_run(job, bool(entry and entry.live))
     request, outcome = (run.read(Request), run.read(Outcome)) if run else (None, None)
     if entry and entry.live:
         from_before = request and request.created < (entry.start or 0) - _CLOCK_SKEW
         if not request or from_before or (outcome and outcome.requeue):
             return Sighting(job, STARTING, entry)
+    if entry and outcome and outcome.requeue:  # COMPLETING, on its way back to the queue
+        return Sighting(job, PENDING, entry)
     if outcome:
         return Sighting(job, FAILED if outcome.failures else ENDED, entry, run, outcome=outcome)
     alive = bool(entry and entry.live) if asks_slurm(job) else bool(run and _head_may_live(run))
@@ -54,6 +56,14 @@ def sight(job: JobDirectory, entry: Entry | None) -> Sighting:
         return Sighting(job, KILLED, entry, run)
     ready = run.read(Ready)
     return Sighting(job, RUNNING if ready else STARTING, entry, run, ready)
+
+
+def _cluster_run(job: JobDirectory, job_is_live: bool) -> RunDirectory | None:
+    """`doctor` and dry runs leave records too, before a job's cluster starts or while it runs."""
+    for run in reversed(job.runs()):
+        if (request := run.read(Request)) and request.purpose == "up" and not request.settings.get("dry_run"):
+            return run
+    return None if job_is_live else job.latest_run()
 
 
 def _head_may_live(run: RunDirectory) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Protocol
 
 from daskslurm.link import Link, Message
@@ -100,6 +101,11 @@ class Meeting:
         for answers in self.replies.values():
             answers.pop(node, None)
         self._changed.set()
+
+    async def until_cleaned_up(self, deadline: float) -> None:
+        """An agent that has stopped closes its link once its spill directory is gone."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.until(lambda: self.links.keys().isdisjoint(self.replies["stopped"])), deadline)
 
     async def adjourn(self, why: str, failed: Iterable[str], deadline: float) -> None:
         """Tell every node to stop, and wait for its last message. Those that `failed` need not be told why."""

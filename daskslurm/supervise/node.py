@@ -17,7 +17,7 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.slurm.task import Task
 from daskslurm.supervise import aftermath, joining, logs, report, roster, signals
-from daskslurm.supervise.agent import Agent
+from daskslurm.supervise.agent import CLEAN_UP_DEADLINE, Agent
 
 # NFS may hide a new directory for a minute.
 _NFS_MEMORY = 65.0
@@ -60,8 +60,10 @@ async def lead(run: RunDirectory, request: Request, task: Task) -> Ending:
         run.write(outcome)
     if launcher := head.launcher:
         launcher.send("outcome", outcome=outcome)
+    await head.meeting.until_cleaned_up(CLEAN_UP_DEADLINE)
+    await asyncio.wait([serving], timeout=1)
+    if launcher:
         await launcher.flush_and_close()
-    await asyncio.wait([serving], timeout=35)
     server.close()
     if request.launcher and (launcher or not head.launcher_died):
         return Ending()

@@ -1,10 +1,12 @@
 """What the head makes of a node's trouble: a failure, or with --min-nodes a smaller cluster."""
 
+import asyncio
 import signal
 from collections.abc import Callable, Iterable
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.link import BEATS
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Failure
 from daskslurm.settings.options import Settings
@@ -51,6 +53,7 @@ class Roster:
         self._meeting = meeting
         self._verdict = verdict
         self._on_drop = on_drop
+        self._silent: dict[str, str] = {}
 
     def can_spare(self, nodes: Iterable[str]) -> bool:
         gone = self._meeting.expected.intersection(nodes)
@@ -74,6 +77,22 @@ class Roster:
         return True
 
     def lost(self, node: str, silent: bool, network: str) -> None:
+        if not silent:
+            self._report_loss(node, silent, network)
+            return
+        # If all fall silent within one beat, it is the head that is cut off.
+        if not self._silent:
+            asyncio.get_running_loop().call_later(self._settings.node_timeout / BEATS, self._weigh_silences)
+        self._silent.setdefault(node, network)
+
+    def _weigh_silences(self) -> None:
+        silent, self._silent = self._silent, {}
+        if len(silent) > 1 and silent.keys() >= self._meeting.expected - {self._head}:
+            silent = {self._head: max(silent.values())}
+        for node, network in silent.items():
+            self._report_loss(node, True, network)
+
+    def _report_loss(self, node: str, silent: bool, network: str) -> None:
         if silent:
             where = f" on {network}" if network else ""
             cause = f"the node died or is cut off: silent{where} for {text.duration(self._settings.node_timeout)}"

@@ -114,7 +114,13 @@ def _launch_step(request: Request, settings: Settings, overlap: bool) -> Result:
     )
     _check(request, settings)
     run = _new_run(job.cluster_name(), request)
-    options = ["--job-name=daskslurm", step.UNBOUND, *["--no-kill"] * bool(settings.min_nodes), *settings.srun_arg]
+    options = [
+        "--job-name=daskslurm",
+        "--input=0",
+        step.UNBOUND,
+        *["--no-kill"] * bool(settings.min_nodes),
+        *settings.srun_arg,
+    ]
     argv = step.on_every_node(held, _agent_program(run, settings), options, overlap)
     return _launch(run, request, settings, argv, task.without_job())
 
@@ -127,6 +133,7 @@ def _be_task(request: Request, settings: Settings) -> Result:
         return Result()
     cluster = task.cluster_name() or "slurm"
     directory = JobDirectory.of(cluster, request.job)
+    directory.create()  # if that fails it does so on all nodes at once, and none waits for a head
     if own.node_id:
         ending = asyncio.run(node.follow(lambda: directory.announced(task.step_name()), own, settings.start_timeout))
         return Result(ending.status, directory.announced(task.step_name()), ending.outcome)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 import time
@@ -19,6 +20,8 @@ from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.queue import Entry
 from daskslurm.supervise import logs, lookup
 from daskslurm.supervise.lookup import Sighting
+
+_NOT_ONE_JOB_HERE = re.compile(r"-[MaW]|--(clusters?|array|wait|test-only)(=|$)")
 
 
 def directives(settings: Settings) -> list[str]:
@@ -39,7 +42,7 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
     flags = []
     for name, value in given.items():
         option = OPTIONS[name]
-        if option.verb != "up" or value is None:
+        if option.verb != "up" or value is None or option.kind is kinds.VARIABLES:
             continue
         if option.kind is kinds.BOOLEAN:
             flags += [flag(name)] * getattr(settings, name)
@@ -64,12 +67,18 @@ def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str])
         *["--"] * bool(command),
         *command,
     ]
-    home = [f"export {paths.HOME_VARIABLE}={shlex.quote(str(paths.home()))}"] * (paths.HOME_VARIABLE in os.environ)
-    return batch.script(directives(settings), [*home, *settings.setup], argv)
+    exports = {paths.HOME_VARIABLE: str(paths.home())} if paths.HOME_VARIABLE in os.environ else {}
+    # Variables often hold secrets, and any account on the node can read a command line.
+    for name in (name for name in given if OPTIONS[name].kind is kinds.VARIABLES):
+        exports[f"DASK_DASKSLURM__{name.upper()}"] = repr(getattr(settings, name))
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in exports.items()]
+    return batch.script(directives(settings), [*lines, *settings.setup], argv)
 
 
 def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> Sighting:
     content = script(given, settings, command)
+    for argument in filter(_NOT_ONE_JOB_HERE.match, settings.sbatch_arg):
+        raise UsageError(f"a job submitted with {argument} cannot be followed", "use --print, and sbatch the script")
     commands.require("sbatch")
     cluster = slurm_job.cluster_name()
     lookup.everything()  # prunes, and fails before a job exists if the controller is away

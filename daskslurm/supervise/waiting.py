@@ -1,6 +1,5 @@
 """Following a job from outside it: often through the file system, and rarely through the controller."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,8 +9,8 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.rundir import store
 from daskslurm.rundir.records import Progress, Ready
-from daskslurm.slurm import commands, queue
 from daskslurm.slurm import job as slurm_job
+from daskslurm.slurm import queue
 from daskslurm.supervise import control, logs, lookup, report
 from daskslurm.supervise.lookup import Sighting
 
@@ -68,7 +67,8 @@ def until_ready(
     give_up = time.monotonic() + timeout
     for now in follow(first):
         # The scheduler file comes a moment after the record, and callers pass it straight to a client.
-        if now.ready and (not now.entry or _is_published(now.ready)):
+        if now.run and now.ready and (now.run.read(Progress) or Progress("")).phase == report.RUNNING:
+            store.listing(Path(now.ready.scheduler_file).parent)
             return now, now.ready
         if not now.live:
             raise why_gone(now)
@@ -77,12 +77,6 @@ def until_ready(
             break
     cause = f"job {now.job.id} was not ready within {text.duration(timeout)}: {describe(now)}"
     raise DaskSlurmError(cause, "allow a longer time-out", Status.NOT_READY)
-
-
-def _is_published(ready: Ready) -> bool:
-    directory, name = os.path.split(ready.scheduler_file)
-    names = store.listing(Path(directory))
-    return name in names or not names  # a path that only the nodes see
 
 
 def stop(now: Sighting) -> str:
@@ -108,9 +102,11 @@ def until_released(job_id: str, timeout: float) -> slurm_job.Job | None:
     """Wait until the batch script has ended. Returns the job as last seen."""
     give_up, job = time.monotonic() + timeout, None
     for pause in store.pauses(first=0.2, longest=5):
-        with suppress(commands.Rejected):
+        with suppress(DaskSlurmError):  # a busy controller says nothing of the job
             job = slurm_job.describe(job_id)
-        if not job or job.state != "RUNNING" or time.monotonic() > give_up:
+            if not job or job.state != "RUNNING":
+                break
+        if time.monotonic() > give_up:
             break
         time.sleep(pause)
     return job

@@ -1,7 +1,9 @@
 """Stopping a run in order, and recording how it ended."""
 
+import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 from daskslurm import codec, text
 from daskslurm.errors import DaskSlurmError, Status
@@ -14,6 +16,7 @@ from daskslurm.supervise import closing, report
 from daskslurm.supervise.closing import Farewell
 from daskslurm.supervise.command import Command
 from daskslurm.supervise.meeting import Meeting
+from daskslurm.supervise.tasks import in_thread
 
 _FAREWELL_DEADLINE = 8.0
 
@@ -38,7 +41,8 @@ class WindingUp:
         self, status: int, reason: str, failures: list[Failure], command: Command, meeting: Meeting
     ) -> Outcome:
         if self._ready:
-            scheduler_file.withdraw(self._ready)
+            with suppress(TimeoutError):  # a hung mount must not keep the command from its signal
+                await asyncio.wait_for(in_thread(partial(scheduler_file.withdraw, self._ready)), 2)
         notes = ["the command ignored SIGTERM, and was killed"] if await command.stop() else []
         served = time.monotonic() - self._ready_at
         root = report.rank(failures)[0] if failures else None
@@ -60,7 +64,7 @@ class WindingUp:
                 figures = closing.usage(self.plan, farewells, self._ready.seconds, served)
                 summary["usage"] = figures | {"hint": closing.hint(figures)}
                 self.lines += [*closing.usage_lines(figures), *fabric.lines]
-            if fabric.alarms and status == Status.OK and self._settings.fabric_check == "fail":
+            if fabric.alarms and status == self.command_status == Status.OK and self._settings.fabric_check == "fail":
                 status, reason = Status.FABRIC, "network error counters rose"
                 fix = "check the results, and show these counters to your administrators"
                 nodes = {alarm.partition(" ")[0] for alarm in fabric.alarms}

@@ -29,7 +29,8 @@ def status(target, path, **headers):
     connection = http.client.HTTPConnection(target, timeout=30)
     connection.request("GET", path, headers=headers)
     return connection.getresponse().status
-socket = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": "a" * 22 + "=="}
+socket = {"Upgrade": "websocket", "Connection": "Upgrade"}
+socket |= {"Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": "a" * 22 + "=="}
 target, query = sys.argv[1:]
 pages = [status(target, path + query) for path in ("/health", "/info/main/logs.html", "/json/counts.json")]
 print("FOUND", json.dumps([*pages, status(target, "/eventstream" + query, **socket)]))
@@ -68,9 +69,7 @@ class TestEveryMode:
         guarded = found(job.user.python(PEERS, job.id))
         stock = [address.replace("+daskslurm", "") for address in guarded]
         place = {"host": lab["node04"]}  # on the fast network too
-        stranger.python(
-            "from daskslurm.auth import key; import pathlib, os; os.mkdir('state'); key.ensure_key(pathlib.Path('state'))"
-        )
+        stranger.run("daskslurm doctor --local")  # which makes a key of their own
         answers = found(stranger.run(["python", "knock.py", *guarded, *stock], **place))
         assert all("it holds another key" in answer for answer in answers[:3]), answers
         assert all("Error" in answer for answer in answers[3:]), answers

@@ -32,7 +32,7 @@ def start_again(job):
 
 
 def test_scancel(user):
-    job = user.up("-N2", COMMAND).expect("holding")
+    job = user.up("-N2", ["--", "sh", "-c", 'python -c "$0"; true', PATIENT]).expect("holding")
     user.run(f"scancel {job.id}")
     log = job.wait(None)
     assert "last task: 3" in log and "daskslurm: cancelled (exit 143)" in log and "Traceback" not in log
@@ -47,6 +47,7 @@ def test_scancel_while_starting(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_ctrl_c(user):
     user.write("patient.py", PATIENT)
     terminal = user.terminal("salloc -N2 bash --norc")
@@ -60,6 +61,7 @@ def test_ctrl_c(user):
 
 
 @pytest.mark.parametrize("target", ["--batch", ""])
+@pytest.mark.any_dask
 def test_a_warning_signal_turns_ending_true(user, target):
     job = user.up("-N2", COMMAND).expect("holding")
     user.run(f"scancel --signal=USR2 {target} {job.id}")
@@ -67,6 +69,7 @@ def test_a_warning_signal_turns_ending_true(user, target):
     assert not job.over and "SIGUSR2 was received" in job.log
 
 
+@pytest.mark.any_dask
 def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(user):
     job = user.up("-N2 --exclusive -p spare", COMMAND).expect("holding")
     user.sbatch("-N4 --exclusive --wrap true")
@@ -75,6 +78,7 @@ def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(user):
     assert "running" in user.run(f"daskslurm status {job.id}")
 
 
+@pytest.mark.any_dask
 def test_time_limits(user):
     """Three jobs at once, since each must wait for a real limit."""
     checkpoint = "python examples/checkpoint.py result.zarr --blocks 40 --seconds 1"
@@ -97,6 +101,7 @@ def test_time_limits(user):
     assert "ending" not in extended.log and not extended.over
 
 
+@pytest.mark.any_dask
 def test_requeues_run_out(user):
     job = user.up("-N1 --open-mode=append", "--max-requeues 1 -- sh -c 'exit 99'").expect("requeue 1 of 1")
     start_again(job)
@@ -106,6 +111,11 @@ def test_requeues_run_out(user):
 def test_the_idle_timeout_ends_the_job_well(user):
     assert "idle for 1 s (exit 0)" in user.up("-N1", "--idle-timeout 1").wait()
     user.assert_nothing_left()
+
+
+def test_the_idle_timeout_spares_a_command(user):
+    flags = "--idle-timeout 0.1 --set distributed.scheduler.idle-timeout=100ms"
+    assert "\ndone\n" in user.up("-N1", f"{flags} -- sh -c 'sleep 1.5; echo done'").wait()
 
 
 def test_a_command_may_shut_the_cluster_down_and_go_on(user):

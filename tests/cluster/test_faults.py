@@ -42,11 +42,13 @@ def hide(alter, node, path):
         ("sh -c 'sleep 1000 & kill -9 $$'", 137, "the command was killed by SIGKILL"),
     ],
 )
+@pytest.mark.any_dask
 def test_the_command_fails(user, command, status, cause):
     assert_report(user.up("-N2", f"-- {command}").wait(status), "node01 while running", cause)
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_the_command_does_not_exist(user):
     job = user.up("-N2", "-- no-such-program")
     assert_report(job.wait(127), "node01", "'no-such-program' was not found")
@@ -54,10 +56,12 @@ def test_the_command_does_not_exist(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_the_status_is_the_commands_under_a_bare_srun(user):
     assert_report(user.run("srun -Q -N3 daskslurm up -- sh -c 'exit 3'", status=3).split("srun: error")[0], "node01")
 
 
+@pytest.mark.any_dask
 def test_nodes_lack_the_interface(alter, user):
     for node in ("node02", "node04"):
         alter(node, "ip link set ib0 down", "ip link set ib0 up")
@@ -81,6 +85,7 @@ def test_a_node_lacks_a_package(alter, user, node, package, cause):
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_the_first_node_lacks_daskslurm(alter, user):
     hide(alter, "node01", Path(find_spec("daskslurm").origin).parent)
     log = user.run("salloc -Q -N3 daskslurm up -- true", status=69)
@@ -89,6 +94,7 @@ def test_the_first_node_lacks_daskslurm(alter, user):
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_a_node_has_another_dask(user):
     real = Path(sysconfig.get_path("purelib"))
     user.write("other/dask-2001.1.0.dist-info/METADATA", "")
@@ -101,6 +107,7 @@ def test_a_node_has_another_dask(user):
     assert_report(log, "node02", "dask is 2001.1.0 here, but")
 
 
+@pytest.mark.any_dask
 def test_a_node_lacks_a_writable_directory(alter, user):
     scratch = user.directory / "scratch"
     user.run("mkdir scratch")
@@ -133,6 +140,7 @@ def test_the_scheduler_is_killed(user):
 
 
 @pytest.mark.parametrize(("node", "signal"), [("node01", "KILL"), ("node03", "KILL"), ("node03", "TERM")])
+@pytest.mark.any_dask
 def test_an_agent_is_killed(user, node, signal):
     job = holding(user)
     user.kill(node, agent(user, node), signal)
@@ -142,6 +150,7 @@ def test_an_agent_is_killed(user, node, signal):
     assert not user.pids(node, "")
 
 
+@pytest.mark.any_dask
 def test_the_head_is_killed_under_a_bare_srun(user):
     job = user.batch("-N3", "srun daskslurm up -- python hold.py").expect("holding")
     (pid,) = user.pids("node01", r"^\S*python\S* \S*/daskslurm up")
@@ -151,6 +160,7 @@ def test_the_head_is_killed_under_a_bare_srun(user):
     assert not job.scheduler_file.exists()
 
 
+@pytest.mark.any_dask
 def test_the_launcher_is_killed(user):
     job = user.batch("-N2", "daskslurm up -- python hold.py; sleep 100").expect("holding")
     (pid,) = user.pids("node01", r"/daskslurm up")
@@ -163,6 +173,7 @@ def test_the_launcher_is_killed(user):
     )
 
 
+@pytest.mark.any_dask
 def test_a_node_cannot_reach_the_head(firewall, user):
     firewall("node01", "ip saddr { 10.77.0.3, 10.78.0.3 } tcp dport > 10000 tcp flags == syn drop")
     log = user.run("salloc -Q -N3 daskslurm up --start-timeout 8 -- true", status=75)
@@ -170,6 +181,7 @@ def test_a_node_cannot_reach_the_head(firewall, user):
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_a_node_cannot_reach_the_scheduler(firewall, user):
     firewall("node02", "tcp dport 8786 drop", hook="output")
     log = user.up("-N2", "--start-timeout 12 --scheduler-option port=8786 -- true").wait(75)
@@ -183,6 +195,7 @@ def test_workers_cannot_reach_each_other(firewall, user):
     assert_report(log, "node03 while proving connections", "workers on node02 cannot reach the workers here")
 
 
+@pytest.mark.any_dask
 def test_a_node_does_not_see_the_run_directory(alter, user):
     user.run("mkdir state")
     hide(alter, "node02", user.state)
@@ -198,20 +211,38 @@ def stall(user, node):
     return {"PYTHONPATH": str(user.directory / "site")}
 
 
+@pytest.mark.any_dask
 def test_a_node_never_starts(user):
     log = user.up("-N3", "--start-timeout 4 -- true", stall(user, "node03")).wait(75)
     assert_report(log, "node03 while starting agents", "never started")
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_the_step_never_starts(user):
     log = user.batch("-N1", "srun sleep 999 & sleep 0.5; exec daskslurm up --start-timeout 2 -- true").wait(75)
     assert_report(log, "node01", "no agent started within 2 s", "--overlap")
 
 
+@pytest.mark.any_dask
 def test_min_nodes_starts_without_a_node_that_never_does(user):
     log = user.up("-N3", "--start-timeout 14 --min-nodes 2 -- true", stall(user, "node03")).wait()
     assert "warning: going on without node03" in log and "2 workers on 2 nodes" in log
+
+
+def test_a_worker_that_loses_the_scheduler_is_restarted(user):
+    code = "import distributed; c = distributed.Client()\n"
+    code += (
+        "c.run(lambda dask_worker: dask_worker.loop.call_later(0.2, dask_worker.batched_stream.comm.abort) and None)"
+    )
+    job = user.up("-N1", ["--", "python", "-c", f"{code}; import time; time.sleep(99)"])
+    job.expect("worker node01-0 lost its connection to the scheduler; restarting it")
+
+
+@pytest.mark.any_dask
+def test_under_a_bare_srun_all_nodes_notice_a_home_that_cannot_be_written(user):
+    output = user.run("srun -N2 daskslurm up -- true", status=69, env={"DASKSLURM_HOME": "/usr/state"})
+    assert output.count("cannot create /usr/state") == 2
 
 
 def test_one_worker_is_killed(user):
@@ -265,6 +296,7 @@ def halt(lab, user):
         lab.boot(node)
 
 
+@pytest.mark.any_dask
 def test_a_worker_node_dies(user, halt):
     job = holding(user, "--node-timeout 6", "-N3 --no-requeue")
     halt("node03")
@@ -273,10 +305,12 @@ def test_a_worker_node_dies(user, halt):
     assert not job.scheduler_file.exists()
 
 
-def test_a_worker_node_is_cut_off_the_fast_network(firewall, user):
-    job = holding(user, "--node-timeout 6")
-    firewall("node03", "iifname ib0 drop")
-    assert_report(job.wait(70), "node03 while running", "cut off: silent on ib0")
+@pytest.mark.parametrize("node", ["node03", "node01"])
+@pytest.mark.any_dask
+def test_a_node_is_cut_off_the_fast_network(firewall, user, node):
+    job = holding(user, "--node-timeout 4")
+    firewall(node, "iifname ib0 drop")
+    assert_report(job.wait(70), f"{node} while running", "cut off: silent on ib0")
     user.assert_nothing_left()
 
 
@@ -290,6 +324,7 @@ def test_min_nodes_finishes_without_a_dead_node(user, halt):
 
 
 @pytest.mark.parametrize("stale", ['{"type": "Scheduler", "address": "tcp://10.77.0.1:1"}', '{\n  "type": "Sch'])
+@pytest.mark.any_dask
 def test_a_stale_scheduler_file_is_replaced(user, stale):
     path = user.write("cluster.json", stale)
     code = "import distributed; print('threads', len(distributed.Client(scheduler_file='cluster.json').nthreads()))"
@@ -297,6 +332,7 @@ def test_a_stale_scheduler_file_is_replaced(user, stale):
     assert not path.exists()
 
 
+@pytest.mark.any_dask
 def test_two_jobs_share_nodes_but_never_a_scheduler_file(user):
     first = user.up("-N2", "--scheduler-file shared.json").ready()
     before = (user.directory / "shared.json").read_text()
@@ -305,12 +341,14 @@ def test_two_jobs_share_nodes_but_never_a_scheduler_file(user):
     assert (user.directory / "shared.json").read_text() == before and not first.over
 
 
+@pytest.mark.any_dask
 def test_two_ups_in_a_row(user):
     job = user.batch("-N2", "daskslurm up -- false; srun daskslurm up -- true")
     assert job.wait().count("ready in") == 2
     assert [job.record("outcome", run)["status"] for run in (1, 2)] == [1, 0]
 
 
+@pytest.mark.any_dask
 def test_a_job_that_was_killed_misleads_nobody(user):
     job = user.up("-N2").ready()
     user.run(f"scancel --signal=KILL --full {job.id}")
@@ -319,6 +357,7 @@ def test_a_job_that_was_killed_misleads_nobody(user):
     assert "DaskSlurmError" in user.python(f"import daskslurm; daskslurm.connect({job.id})", status=1)
 
 
+@pytest.mark.any_dask
 def test_a_command_that_ignores_term(user):
     job = user.up("-N1", ["--", "sh", "-c", "trap '' TERM; echo holding; sleep 999"]).expect("holding")
     user.run(f"scancel {job.id}")
@@ -337,6 +376,7 @@ def test_children_that_do_not_stop(user):
 
 
 @pytest.mark.parametrize(("flag", "which"), [("--local-directory=state", "spill"), ("", "log")])
+@pytest.mark.any_dask
 def test_a_disk_is_full(alter, user, flag, which):
     user.run("mkdir state")
     alter("node01", f"mount -t tmpfs -o size=20m,uid={user.uid} tmpfs {user.state}", f"umount -l {user.state}")

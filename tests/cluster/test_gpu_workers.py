@@ -43,7 +43,8 @@ def test_each_worker_is_near_its_own_gpu_and_each_role_has_its_ucx_config(user, 
 
 
 def test_gpus_named_by_uuid_and_mig_slices(user, stand_in):
-    script = f"srun env CUDA_VISIBLE_DEVICES=GPU-{UUID}1,MIG-{UUID}0 daskslurm up -- python describe.py '$CUDA_VISIBLE_DEVICES'"
+    visible = f"GPU-{UUID}1,MIG-{UUID}0"
+    script = f"srun env CUDA_VISIBLE_DEVICES={visible} daskslurm up -- python describe.py '$CUDA_VISIBLE_DEVICES'"
     log = user.batch("-N1 -c2 --gpus=2", script, stand_in).wait()
     whole, slice_ = (found(log)["workers"][f"node01-{index}"] for index in (0, 1))
     assert whole["$CUDA_VISIBLE_DEVICES"].startswith("GPU-") and whole["device_limit"] == int(0.8 * 16 * GIB)
@@ -96,5 +97,6 @@ def test_a_tcp_client_gathers_a_gpu_object_through_host_memory(user, stand_in):
 
 def test_an_idle_ucx_worker_does_not_spin(user):
     measure = "import time; t = time.process_time(); await asyncio.sleep(3); return (time.process_time() - t) / 3"
-    code = f"import asyncio, distributed\nasync def idle(): {measure}\nprint('FOUND', max(distributed.Client().run(idle).values()))"
+    code = f"import asyncio, distributed\nasync def idle(): {measure}\n"
+    code += "print('FOUND', max(distributed.Client().run(idle).values()))"
     assert found(user.up("-N2", ["--mode=ucx", "--", "python", "-c", code]).wait()) < 0.3  # spinning is 0.6 and more

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.user import found
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
 
 
 def addresses(log):

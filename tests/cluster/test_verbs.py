@@ -1,6 +1,7 @@
 """A day at the login node: submit, status, logs, exec, attach and down."""
 
 import json
+import os
 import re
 
 import pytest
@@ -22,15 +23,18 @@ def one_line(user, command, **options):
     return output
 
 
+@pytest.mark.any_dask
 def test_submit_streams_the_output_and_returns_the_status(user):
-    flags = ["-N2", "-J", ODD, f"--env=ODD={ODD}\r\nsecond line", "--sbatch-arg=--comment=a b"]
+    os.utime(user.write("job.log", "an earlier job's output\n"), (0, 0))
+    flags = ["-N2", "-ojob.log", "-J", ODD, f"--env=ODD={ODD}\r\nsecond line", "--sbatch-arg=--comment=a b"]
     output = user.run(["daskslurm", "submit", *flags, "--", "sh", "-c", 'echo "$ODD $1"; exit 3', "sh", ODD], status=3)
     job = submitted(user, output)
     assert f"{ODD}\nsecond line {ODD}\n" in output and output.splitlines()[-1].startswith("  log ")
     assert user.run(f"squeue -h -t all -j {job.id} -o %j|%k") == f"{ODD}|a b\n"
-    assert not (user.directory / "pwned").exists()
+    assert not (user.directory / "pwned").exists() and "earlier" not in output
 
 
+@pytest.mark.any_dask
 def test_a_printed_script_works_and_holds_only_what_was_asked(user):
     user.write(
         "site.yaml", "daskslurm:\n  presets:\n    small: {nodes: 2, interface: eth0, setup: [export SITE=yes]}\n"
@@ -43,20 +47,24 @@ def test_a_printed_script_works_and_holds_only_what_was_asked(user):
     assert user.run(f"squeue -h -t all -j {job.id} -o %j") == f"{ODD}\n"
 
 
+@pytest.mark.any_dask
 def test_sbatchs_refusal_is_shown_as_it_is(user):
     assert user.run("daskslurm submit -p nowhere", status=69) == user.run("sbatch -p nowhere --wrap true", status=1)
 
 
+@pytest.mark.any_dask
 def test_a_failed_setup_line_is_reported(user):
     output = user.run("daskslurm submit --setup 'module load nothing'", status=69)
     assert "without starting a cluster" in output and "module: command not found" in output
 
 
+@pytest.mark.any_dask
 def test_submit_from_inside_a_job(user):
     output = user.run("srun -N1 --mem-per-cpu=100 --cpu-bind=none daskslurm submit -N2 --mem 2G -- true")
     assert "2 workers on 2 nodes" in output
 
 
+@pytest.mark.any_dask
 def test_progress_in_the_queue_and_ctrl_c(user):
     terminal = user.terminal("daskslurm submit --sbatch-arg=--begin=now+1hour")
     terminal.expect("in the queue (BeginTime), expected to start at")
@@ -67,11 +75,13 @@ def test_progress_in_the_queue_and_ctrl_c(user):
     assert "\x1b[" in terminal.wait(130) and job.field("JobState") == "CANCELLED"
 
 
+@pytest.mark.any_dask
 def test_down_in_a_salloc_keeps_the_allocation(user):
     script = "daskslurm up & until daskslurm status | grep -q running; do sleep 0.3; done; daskslurm down; wait $!"
     assert user.run(["salloc", "-Q", "-N2", "bash", "-ec", f"{script}; srun echo still"]).count("still") == 2
 
 
+@pytest.mark.any_dask
 def test_each_wrong_job_gets_one_line(user, stranger):
     assert "no live cluster" in one_line(user, "daskslurm down")
     assert "knows no job 999999" in one_line(user, "daskslurm status 999999")
@@ -86,15 +96,17 @@ def test_each_wrong_job_gets_one_line(user, stranger):
     assert "cannot reach Slurm's controller" in one_line(user, "daskslurm status", env={"SLURM_CONF": away})
 
 
+@pytest.mark.any_dask
 class TestServing:
     @pytest.fixture(scope="class")
     @classmethod
     def job(cls, class_user):
-        output = class_user.run("daskslurm submit -N3 -t 30")
+        output = class_user.run("daskslurm submit -N3 -t 30 --scheduler-file /tmp/only-on-the-node.json")
         assert "3 workers on 3 nodes" in output and "scheduler_file=" in output and "\x1b" not in output
         return submitted(class_user, output)
 
-    def test_status(self, job):
+    def test_status_after_a_doctor_in_the_same_job(self, job):
+        job.user.run(f"srun --jobid={job.id} --overlap -N3 daskslurm doctor")
         assert re.search(rf"{job.id} +running +3 +3 +tcp +0:(29|30):", job.user.run("daskslurm status"))
         one = json.loads(job.user.run(f"daskslurm status --json {job.id}"))
         assert (
@@ -108,7 +120,7 @@ class TestServing:
         assert (
             f"node[01,03]: {'same':>3000}" in lines and "node02: odd" in lines and "daskslurm: node03: exit 2" in lines
         )
-        assert job.user.run(["daskslurm", "exec", job.id, "--", "echo", ODD]) == f"node[01-03]: {ODD}\n"
+        assert job.user.run(["daskslurm", "exec", job.id, "--", "echo", ":", ODD]) == f"node[01-03]: : {ODD}\n"
 
     def panes(self, job, session):
         tmux = f"tmux list-panes -s -t ={session} -F '#{{pane_id}} #{{@node}} #{{window_index}}'"
@@ -184,6 +196,7 @@ def test_a_cluster_that_fails_raises_its_root_cause(user):
     assert "DaskSlurmError" in output and "no active RDMA port" in output
 
 
+@pytest.mark.any_dask
 def test_an_interrupt_in_the_queue_releases_the_job(user):
     terminal = user.terminal(["python", "-c", "import daskslurm; daskslurm.Cluster(sbatch_arg='--hold')"])
     wait_until(lambda: list(user.state.glob("lab/*/submission.json")), "the submission")
@@ -195,7 +208,8 @@ def test_an_interrupt_in_the_queue_releases_the_job(user):
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)", "cluster.get_client().shutdown()"])
 def test_the_nodes_are_freed_however_the_kernel_ends(user, ending):
     timeout = 2 if "kill" in ending else 999
-    code = f"import daskslurm, os; cluster = daskslurm.Cluster(idle_timeout={timeout}); print('FOUND', cluster.job_id, flush=True); {ending}"
+    code = f"import daskslurm, os; cluster = daskslurm.Cluster(idle_timeout={timeout})\n"
+    code += f"print('FOUND', cluster.job_id, flush=True); {ending}"
     output = user.python(code, status=None)
     assert "Traceback" not in output and "(exit 0)" in Job(user, str(found(output))).wait()
 

@@ -38,7 +38,14 @@ def test_one_counter(tmp_path, name, before, after, line):
 
 def test_the_worst_few_are_listed_and_all_are_recorded(tmp_path):
     rises = {"out_of_sequence": 9000, "packet_seq_err": 900, "duplicate_request": 90, "out_of_buffer": 80}
-    rises |= {"req_cqe_error": 3, "link_downed": 1, "lifespan": 10, "req_cqe_flush_error": 99}
+    rises |= {
+        "req_cqe_error": 102,
+        "resp_cqe_error": 8,
+        "resp_cqe_flush_error": 8,
+        "link_downed": 1,
+        "lifespan": 10,
+        "req_cqe_flush_error": 99,
+    }
     fabric = report(tmp_path, dict.fromkeys(rises, 0), rises, "hw_counters")
     assert [line.split()[5] for line in fabric.lines[:4]] == [
         "link_downed",
@@ -62,6 +69,8 @@ def test_the_worst_few_are_listed_and_all_are_recorded(tmp_path):
         ("rx_queue_0_drops", None),
         ("rx_xdp_drop", None),
         ("rx_corrected_bits_phy", None),
+        ("fec_uncorrected_blocks", LINK),
+        ("rx_steer_missed_packets", None),
         ("interrupts", None),
         ("tx_deferred_ok", None),
     ],

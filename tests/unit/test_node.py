@@ -21,7 +21,8 @@ def write(root, files):
         },
         {
             "proc/cgroup": "4:memory:/job_7/step_0\n0::/",
-            "proc/mountinfo": "1 1 0:1 / ROOT/cg rw - cgroup cgroup rw,memory\n2 1 0:2 / ROOT/unified rw - cgroup2 none rw",
+            "proc/mountinfo": "1 1 0:1 / ROOT/cg rw - cgroup cgroup rw,memory\n"
+            "2 1 0:2 / ROOT/unified rw - cgroup2 none rw",
             "cg/memory.limit_in_bytes": "9223372036854771712",
             "cg/job_7/step_0/memory.limit_in_bytes": "1000",
             "cg/job_7/step_0/memory.oom_control": "oom_kill_disable 0\noom_kill 2",

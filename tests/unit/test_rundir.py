@@ -39,6 +39,14 @@ def test_a_newer_format_is_refused(home):
         run.read(records.Outcome)
 
 
+def test_another_accounts_record_is_refused(home, monkeypatch):
+    run = JobDirectory.of("lab", "1").new_run()
+    run.write(records.Request("1", (), {}))
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(DaskSlurmError, match="another account's"):
+        run.read(records.Request)
+
+
 def test_only_our_own_old_files_of_ended_jobs_are_pruned(home):
     jobs = {name: JobDirectory.of("lab", name) for name in "1234"}
     for name, job in jobs.items():
@@ -53,7 +61,7 @@ def test_only_our_own_old_files_of_ended_jobs_are_pruned(home):
     assert left == {"2/run-1", "3/run-1", "4/notes.txt"} and not jobs["1"].path.exists()
 
 
-@pytest.mark.parametrize("content", ["my results", '{"my": "results"}', "live"])
+@pytest.mark.parametrize("content", ["my results", '{"address": "12 Main St"}', "live"])
 def test_only_a_dead_schedulers_file_is_cleared(tmp_path, content):
     with socket.create_server(("127.0.0.1", 0)) as server:
         if content == "live":
