@@ -1,9 +1,6 @@
 """Every fault ends the job with its status and root cause, and leaves nothing behind."""
 
 import json
-import sysconfig
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -29,6 +26,12 @@ def assert_report(log, where, *parts):
     *_, report = log.rpartition("daskslurm: failed on ")
     assert report.startswith(where) and report.splitlines()[-1].startswith("  log "), log
     assert all(part in report for part in parts), log
+
+
+def installed(user, package):
+    return user.python(
+        f"import importlib.util as u; print(*u.find_spec({package!r}).submodule_search_locations)"
+    ).strip()
 
 
 def hide(alter, node, path):
@@ -80,14 +83,14 @@ def test_nodes_lack_the_interface(alter, user):
     ],
 )
 def test_a_node_lacks_a_package(alter, user, node, package, cause):
-    hide(alter, node, Path(find_spec(package).origin).parent)
+    hide(alter, node, installed(user, package))
     assert_report(user.up("-N3", "-- true").wait(69), node, cause)
     user.assert_nothing_left()
 
 
 @pytest.mark.any_dask
 def test_the_first_node_lacks_daskslurm(alter, user):
-    hide(alter, "node01", Path(find_spec("daskslurm").origin).parent)
+    hide(alter, "node01", installed(user, "daskslurm"))
     log = user.run("salloc -Q -N3 daskslurm up -- true", status=69)
     assert_report(log, "node01", "the agent could not start")
     assert "node03: stopping: node01 failed" in log
@@ -96,9 +99,8 @@ def test_the_first_node_lacks_daskslurm(alter, user):
 
 @pytest.mark.any_dask
 def test_a_node_has_another_dask(user):
-    real = Path(sysconfig.get_path("purelib"))
     user.write("other/dask-2001.1.0.dist-info/METADATA", "")
-    (user.directory / "other/dask").symlink_to(real / "dask")
+    (user.directory / "other/dask").symlink_to(installed(user, "dask"))
     (user.lab["node02"].tmp / "site").symlink_to(user.directory / "other")
     try:
         log = user.up("-N3", "-- true", env={"PYTHONPATH": "/tmp/site"}).wait(69)
