@@ -1,5 +1,6 @@
 """The user's clusters, from the run records and from what Slurm says of their jobs."""
 
+import os
 import socket
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
 from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
-from daskslurm.rundir.records import Outcome, Ready, Request
+from daskslurm.rundir.records import Contact, Outcome, Ready, Request
 from daskslurm.slurm import commands, queue, task
 from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.queue import Entry
@@ -51,9 +52,10 @@ def sight(job: JobDirectory, entry: Entry | None) -> Sighting:
         return Sighting(job, PENDING, entry)
     if outcome:
         return Sighting(job, FAILED if outcome.failures else ENDED, entry, run, outcome=outcome)
-    alive = bool(entry and entry.live) if asks_slurm(job) else bool(run and _head_may_live(run))
-    if not (run and alive):
+    if not (bool(entry and entry.live) if asks_slurm(job) else _may_live(job, run)):
         return Sighting(job, KILLED, entry, run)
+    if not run:
+        return Sighting(job, STARTING, entry)
     ready = run.read(Ready)
     return Sighting(job, RUNNING if ready else STARTING, entry, run, ready)
 
@@ -66,11 +68,14 @@ def _cluster_run(job: JobDirectory, job_is_live: bool) -> RunDirectory | None:
     return None if job_is_live else job.latest_run()
 
 
-def _head_may_live(run: RunDirectory) -> bool:
+def _may_live(job: JobDirectory, run: RunDirectory | None) -> bool:
     """With no Slurm to ask. Through a tunnel the head is out of reach, so there silence proves nothing."""
-    if not run.job.is_local:
-        return True
-    return run.job.id.startswith(f"local-{socket.gethostname()}-") and bool(control.ask(run, "ping"))
+    if not job.is_local:
+        return run is not None
+    prefix, _, launcher = job.id.rpartition("-")
+    if prefix != f"local-{socket.gethostname()}":
+        return False
+    return bool(control.ask(run, "ping")) if run and run.read(Contact) else os.path.exists(f"/proc/{launcher}")
 
 
 def _clusters() -> list[str]:

@@ -13,6 +13,7 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir import paths, records, scheduler_file
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.settings.resolve import resolve
+from daskslurm.supervise import lookup
 
 STORED = Path(__file__).parent / "format-1"
 
@@ -30,6 +31,15 @@ def test_what_format_1_stored_opens_whole(home):
     key.key_path(home).parent.chmod(0o700)
     assert key.read_key(home) == bytes(32)
     assert resolve({"config": STORED / "config.yaml"}, {}).partition == "gpu"
+
+
+def test_a_local_cluster_is_live_from_its_first_record_until_its_launcher_is_gone(home):
+    for pid, state in ((os.getpid(), lookup.STARTING), (2**30, lookup.KILLED)):
+        job = JobDirectory.of(paths.LOCAL, f"local-{socket.gethostname()}-{pid}")
+        job.create()
+        assert lookup.find(job.id).state == state
+        job.new_run().write(records.Request(job.id, (), {}))
+        assert lookup.find(job.id).state == state
 
 
 def test_a_newer_format_is_refused(home):
