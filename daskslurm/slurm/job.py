@@ -61,6 +61,8 @@ def parse(job_id: str, shown: str) -> Job | None:
     first = blocks[0].partition("\n")[2]  # the line above ends in the job's name, which is free text
     start, end = (_find(rf"\b{name}Time=(\d+)\s", first) for name in ("Start", "End"))
     code, _, killer = _find(r"\sExitCode=(\d+:\d+)", first).partition(":")
+    preempted = bool(_find(r"\bPreemptTime=(\d+)", first))
+    ends = preempted or _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT  # or Slurm shows a year from now
     return Job(
         id=job_id,
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
@@ -68,8 +70,8 @@ def parse(job_id: str, shown: str) -> Job | None:
         reason=_find(r"Reason=(\S+)", first),
         submitted=float(_find(r"\bSubmitTime=(\d+)\s", first) or 0),
         start=float(start) if start else None,
-        end=float(end) if end and _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT else None,
-        preempted=bool(_find(r"\bPreemptTime=(\d+)", first)),
+        end=float(end) if end and ends else None,
+        preempted=preempted,
         batch=_find(r"BatchFlag=(\d+)", first) not in ("", "0"),
         restarts=int(_find(r"Restarts=(\d+)", first) or 0),
         output=_find(r"^\s+StdOut=(.*)$", first),

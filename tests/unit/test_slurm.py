@@ -54,6 +54,12 @@ def test_a_job_as_scontrol_shows_it():
     assert found.shares == {"a08": Share(2**32, 3), "a09": Share(2**32, 3), "b1": Share(None, 0)}
 
 
+def test_a_job_without_a_limit_has_an_end_only_once_it_is_preempted():
+    unlimited = SHOWN.replace("00:10:00", "UNLIMITED")
+    assert job.parse("7", unlimited).end is None
+    assert job.parse("7", unlimited.replace("PreemptTime=None", "PreemptTime=1540")).end == 1600
+
+
 def test_all_the_cpus_of_a_job():
     environ = {"SLURM_JOB_CPUS_PER_NODE": "1,8(x2)", "SLURM_STEP_NUM_NODES": "3"}
     assert task.job_cpus(environ) == 17 and task.job_cpus(environ | {"SLURM_STEP_NUM_NODES": "2"}) is None
