@@ -39,18 +39,18 @@ def main():
     # A chunk for each block, so that no two workers write one file.
     store.require_array("values", shape=(arguments.blocks, BLOCK), chunks=(1, BLOCK), dtype="f8")
     done = store.require_array("done", shape=(arguments.blocks,), chunks=(1,), dtype="bool")
-    todo = np.flatnonzero(~done[:]).tolist()
-    print(f"{arguments.blocks - len(todo)} blocks are done, {len(todo)} to go")
+    remaining = np.flatnonzero(~done[:]).tolist()
+    print(f"{arguments.blocks - len(remaining)} blocks are done, {len(remaining)} to go")
 
     with Client() as client:
         width, running = sum(client.nthreads().values()), set()
-        while running or (todo and not daskslurm.ending()):
-            while todo and len(running) < width and not daskslurm.ending():
-                running.add(client.submit(write_block, arguments.path, todo.pop(0), arguments.seconds))
+        while running or (remaining and not daskslurm.ending()):
+            while remaining and len(running) < width and not daskslurm.ending():
+                running.add(client.submit(write_block, arguments.path, remaining.pop(0), arguments.seconds))
             finished, running = wait(running, return_when="FIRST_COMPLETED")
             client.gather(list(finished))  # raises if one failed
-    if todo:
-        print(f"time is short: {len(todo)} blocks are left for the next run")
+    if remaining:
+        print(f"time is short: {len(remaining)} blocks are left for the next run")
         sys.exit(REQUEUE)
     print("all blocks are done")
 
