@@ -5,6 +5,8 @@ import os
 import sys
 import time
 
+from distributed import Client
+
 launcher, nodes, per_node, interface, *extras = sys.argv[1:]
 count = int(nodes) * int(per_node)
 network = {} if interface == "default" else {"interface": interface}
@@ -45,8 +47,6 @@ def work(client):
 
 
 def main():
-    from distributed import Client
-
     if launcher == "SLURMRunner":
         from dask_jobqueue.slurm import SLURMRunner
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class JobLog:
         self._path: Path | None = None
         self._offset = 0
         self._stale: tuple[int, float] | None = None
+        self._pauses, self._next_question = store.pauses(1, 60), 0.0
         self.locate()
         # The file may hold an earlier job's output, unless this one is so quick that it has already begun.
         if self._path and self._path.is_file() and (before := self._path.stat()).st_mtime < self._submitted:
@@ -29,7 +31,8 @@ class JobLog:
             self._path, self._submitted = Path(found.output.replace("%j", found.id)), found.submitted
 
     def copy(self) -> None:
-        if not self._path:
+        if not self._path and time.monotonic() > self._next_question:
+            self._next_question = time.monotonic() + next(self._pauses)
             self.locate()
         if not self._path or self._path.name not in store.listing(self._path.parent) or not self._path.is_file():
             return
@@ -45,6 +48,7 @@ class JobLog:
         sys.stdout.flush()
 
     def finish(self) -> None:
+        self._next_question = 0.0
         self.copy()
         if not (self._path and self._path.exists()):
             output.say(f"the job's output is not visible from here: {self._path or 'Slurm does not say where it is'}")

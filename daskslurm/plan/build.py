@@ -15,7 +15,9 @@ THREAD_CAPS = (
 )
 
 
-def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) -> Plan:
+def make_plan(
+    nodes: Sequence[NodeFacts], network: Network, settings: Settings, collections: tuple[str, ...] = ()
+) -> Plan:
     """`nodes` has the head first. Raises `Refusal`."""
     head = nodes[0]
     for_each(nodes, lambda node: checks.check_node(node, head, settings))
@@ -52,6 +54,7 @@ def make_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings) 
             worker_protocol=f"ucx{suffix}" if mode.ucx else protocol,
             published_address=outward.address,
             preload=settings.preload,
+            collections=collections,
             fork=settings.start_method == "forkserver",
         ),
         reason=reason,
@@ -70,6 +73,8 @@ def _process_env(node: NodeFacts, head: NodeFacts, workers: Sequence[WorkerShape
     """What Dask's nanny would set, had the libraries not been loaded before the fork."""
     cap = max(1, node.cpus // sum(worker.threads for worker in workers))
     env = dict.fromkeys(THREAD_CAPS, str(cap))
+    # An idle OpenBLAS thread spins for 2**28 cycles, a tenth of a second, from the import on. This is the exponent.
+    env["OPENBLAS_THREAD_TIMEOUT"] = "20"
     # Workers must hash text alike, or shuffles lose rows.
     seed = head.variables.get("PYTHONHASHSEED", "")
     return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"})

@@ -52,6 +52,8 @@ def roles(plan: Plan) -> Iterator[str]:
     for hosts, block in text.fold(described):
         yield f"workers on {hosts}"
         yield f"  listen  {plan.shared.worker_protocol}://"
+        if plan.shared.fork and (modules := plan.shared.collections + plan.shared.preload):
+            yield f"  preload {', '.join(modules)}"
         yield block
     yield f"command on {plan.head.name}"
     yield from _role(plan.command_role)

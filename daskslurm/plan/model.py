@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
-from daskslurm.node.facts import NodeFacts
+
+if TYPE_CHECKING:  # the fork server needs none of it
+    from daskslurm.node.facts import NodeFacts
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ class Refusal(DaskSlurmError):
         self.by_node = by_node
 
 
-def for_each(nodes: Iterable[NodeFacts], decide: Callable[[NodeFacts], T]) -> dict[str, T]:
+def for_each(nodes: Iterable["NodeFacts"], decide: Callable[["NodeFacts"], T]) -> dict[str, T]:
     """Ask every node before refusing, so that one run names all who are at fault."""
     decided, refused = {}, {}
     for node in nodes:
@@ -80,6 +82,7 @@ class Shared:
     worker_protocol: str
     published_address: str
     preload: tuple[str, ...]
+    collections: tuple[str, ...]  # of Dask's, those that the command imports
     fork: bool
 
 

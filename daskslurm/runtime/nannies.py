@@ -28,6 +28,12 @@ _SAMPLE_EVERY = 5.0
 _CLOSE_DEADLINE = 2.0
 
 
+class WorkerDied(DaskSlurmError):
+    def __init__(self, cause: str, fix: str, code: int) -> None:
+        super().__init__(cause, fix, Status.DIED)
+        self.code = code
+
+
 class Nanny(distributed.Nanny):
     """Tells the agent of each death, and gives up on a worker that keeps dying."""
 
@@ -82,10 +88,10 @@ class Nanny(distributed.Nanny):
             fix = "use smaller chunks or fewer --workers-per-node, or ask Slurm for more with --mem"
         self._deaths.append(time.monotonic())
         if self.status != DaskStatus.running:
-            self._give_up(DaskSlurmError(f"a worker {how} while it started", fix, Status.DIED))
+            self._give_up(WorkerDied(f"a worker {how} while it started", fix, exitcode))
         elif len(self._deaths) > MOST_DEATHS and self._deaths[-1] - self._deaths[0] < DEATH_WINDOW:
             cause = f"a worker died {len(self._deaths)} times within {DEATH_WINDOW / 60:g} minutes; last it {how}"
-            self._give_up(DaskSlurmError(cause, fix, Status.DIED))
+            self._give_up(WorkerDied(cause, fix, exitcode))
         else:
             self.agent.send("restarted", worker=self.name, how=how, code=exitcode)
 

@@ -4,7 +4,8 @@ import ctypes
 import importlib
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def load(spec: Spec) -> None:
     has_gpus = any(worker.gpu for worker in spec.node.workers)
     if not has_gpus:
         sys.modules["rmm"] = None  # type: ignore[assignment]  # distributed imports it, for GPU metrics alone
-    _require("distributed")
+    with _quick_yaml():
+        _require("distributed")
     if not has_gpus:
         del sys.modules["rmm"]
     _require("daskslurm.runtime.roles")
@@ -44,6 +46,19 @@ def load(spec: Spec) -> None:
             pynvml.nvmlShutdown()
 
 
+@contextmanager
+def _quick_yaml() -> Iterator[None]:
+    """Dask parses its defaults with PyYAML's loader in Python, which takes ten times as long as the one in C."""
+    _require("yaml")
+    import yaml
+
+    slow, yaml.SafeLoader = yaml.SafeLoader, getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        yaml.SafeLoader = slow  # type: ignore[misc]
+
+
 def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
     import dask
     from distributed.comm.registry import get_backend
@@ -54,7 +69,12 @@ def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
         if find_spec(name):
             _require(name)
     routes = dask.config.get("distributed.worker.http.routes")
-    for name in (*_LATE, *routes, *["dask.dataframe"] * has_gpus):  # dask-cuda imports the last
+    for name in (
+        *_LATE,
+        *routes,
+        *spec.shared.collections,
+        *["dask.dataframe"] * has_gpus,
+    ):  # dask-cuda imports the last
         with suppress(ImportError):
             importlib.import_module(name)
     get_versions()

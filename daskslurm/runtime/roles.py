@@ -37,7 +37,8 @@ async def _serve(role: str, spec: Spec, server: socket.socket) -> int:
             await nannies.serve(spec, agent, security, server)
         return 0
     except DaskSlurmError as error:
-        agent.send("failed", cause=error.cause, fix=error.fix, status=error.status)
+        code = error.code if isinstance(error, nannies.WorkerDied) else 0
+        agent.send("failed", cause=error.cause, fix=error.fix, status=error.status, code=code)
         return 1
     except Exception as error:
         traceback.print_exc()

@@ -9,6 +9,7 @@ from typing import Any
 import distributed
 from distributed.security import Security
 
+from daskslurm import text
 from daskslurm.errors import Status
 from daskslurm.link import Link, Message
 from daskslurm.runtime import dashboard
@@ -41,6 +42,22 @@ class Scheduler(distributed.Scheduler):
         await super().close(timeout=timeout, reason=reason)
 
 
+class _Silences(distributed.SchedulerPlugin):
+    """A nanny cannot tell a restart for a worker's silence from one that a client asked for."""
+
+    name = "daskslurm-silences"
+
+    def __init__(self, scheduler: Scheduler, agent: Link) -> None:
+        self._workers = scheduler.workers
+        self._agent = agent
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == "scheduler" and isinstance(msg, dict) and msg.get("action") == "worker-ttl-timed-out":
+            how = f"was silent for over {text.duration(msg['ttl'])} (Dask's worker-ttl)"
+            for address in msg["workers"]:
+                self._agent.send("restarted", worker=self._workers[address].name, how=how, code=0)
+
+
 class Service:
     """Does what the head asks of the scheduler."""
 
@@ -51,6 +68,7 @@ class Service:
         self._tasks: set[asyncio.Task[None]] = set()
         self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
         self._most_on_disk = 0
+        scheduler.add_plugin(_Silences(scheduler, agent))
         self._gpu_total, self._gpu_samples = 0.0, 0
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:

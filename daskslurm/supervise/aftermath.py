@@ -10,6 +10,8 @@ from daskslurm.rundir.records import Failure, Outcome, Progress, Ready
 from daskslurm.slurm import job
 from daskslurm.supervise import logs, report
 
+CLEAN_UP_DEADLINE = 30.0  # for an agent to remove its spill directory
+
 
 def record(run: RunDirectory, outcome: Outcome) -> Outcome:
     """For a head that could not. Agents that still wait for the head see the record, and stop."""

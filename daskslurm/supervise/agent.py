@@ -16,15 +16,13 @@ from daskslurm.rundir.records import Contact, Request
 from daskslurm.runtime.spec import SCHEDULER, WORKERS, Child, Spec
 from daskslurm.settings.options import Settings
 from daskslurm.slurm.task import Task
-from daskslurm.supervise import environment, joining, logs
+from daskslurm.supervise import aftermath, environment, joining, logs, report
 from daskslurm.supervise.children import SERVER, Children
 from daskslurm.supervise.closing import Farewell
 from daskslurm.supervise.tasks import Background, in_thread
 
-MORE_MEMORY = "ask Slurm for more with --mem, or use smaller chunks or fewer --workers-per-node"
 _NAMES = {SCHEDULER: "the scheduler", WORKERS: "the nannies' process", SERVER: "the fork server"}
 _PROBE_DEADLINE = 3.0
-CLEAN_UP_DEADLINE = 30.0
 
 
 class Agent:
@@ -115,8 +113,9 @@ class Agent:
             environ = environment.for_role(role, self._run, self._request, {"temporary-directory": self._spill})
             return Child(-1, environ, role.options)
 
-        paths = environment.import_paths(self._request)
-        spec = Spec(shared, node, {}, self._spill, paths, message["token"], self._settings.node_timeout)
+        spec = Spec(
+            shared, node, {}, self._spill, message["import_paths"], message["token"], self._settings.node_timeout
+        )
         roles = {WORKERS: child(node.worker_role)}
         if message["scheduler"]:
             scheduler = {SCHEDULER: child(codec.load(Role, message["scheduler"]))}
@@ -150,11 +149,11 @@ class Agent:
         elif self._stopping:
             return
         elif kind == "failed":
-            self._fail(DaskSlurmError(message["cause"], message["fix"], message["status"]))
+            self._fail(DaskSlurmError(message["cause"], message["fix"], message["status"]), message.get("code", 0))
         elif kind == "exited":
-            oom = self.out_of_memory(message["code"])
-            fix = MORE_MEMORY if oom else "see the log; if nothing there explains it, something outside killed it"
-            self._fail(DaskSlurmError(f"{_NAMES[role]} {oom or text.ending(message['code'])}", fix, Status.DIED))
+            fix = "see the log; if nothing there explains it, something outside killed it"
+            cause = f"{_NAMES[role]} {text.ending(message['code'])}"
+            self._fail(DaskSlurmError(cause, fix, Status.DIED), message["code"])
         elif kind == "restarted":
             oom = self.out_of_memory(message["code"])
             self._head.send(kind, worker=message["worker"], how=oom or message["how"])
@@ -162,16 +161,17 @@ class Agent:
             self._started |= kind == "started"
             self._head.send(**message)
 
-    def _fail(self, error: DaskSlurmError) -> None:
+    def _fail(self, error: DaskSlurmError, code: int = 0) -> None:
+        """`code` is that of the process whose end the cause tells of, if any."""
         if self._failed or self._stopping:
             return
         self._failed = True
         tail = logs.tail(self._log.path) if self._spill else ()
         self._log.note(f"failed: {error}")
         cause, fix = error.cause, error.fix
-        if "SIGKILL" in cause and (oom := self.out_of_memory(-signal.SIGKILL)):
-            cause, fix = cause.replace("was killed by SIGKILL", oom), MORE_MEMORY
-        self._head.send("failed", cause=cause, fix=fix, status=error.status, tail=tail)
+        if oom := self.out_of_memory(code):
+            cause, fix = cause.replace(text.ending(code), oom), report.MORE_MEMORY
+        self._head.send("failed", cause=cause, fix=fix, status=error.status, code=code, tail=tail)
 
     async def _stop(self) -> None:
         self._stopping = True
@@ -201,6 +201,6 @@ class Agent:
 
         if self._spill:
             with suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(remove), CLEAN_UP_DEADLINE)
+                await asyncio.wait_for(in_thread(remove), aftermath.CLEAN_UP_DEADLINE)
             if os.path.exists(self._spill):
                 logs.write(f"{self._task.node}: could not remove {self._spill}")

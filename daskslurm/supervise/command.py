@@ -4,13 +4,17 @@ import asyncio
 import os
 import shutil
 import signal
+import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.link import Link
+from daskslurm.supervise.script import Script
 
+_HEAD_START = Path(__file__).parents[1] / "runtime/head_start.py"
 # Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
 _TERM_DEADLINE = 5.0
 _LEFTOVER_DEADLINE = 0.5
@@ -32,19 +36,37 @@ class Command:
     def __init__(self, guard: Callable[[int], None]) -> None:
         self._guard = guard
         self._process: asyncio.subprocess.Process | None = None
+        self._waiting: Link | None = None
+        self._early_environ: dict[str, str] = {}
+
+    async def prepare(self, argv: Sequence[str], script: Script, environ: dict[str, str]) -> None:
+        """Have Python make the script's first imports now, while the cluster starts."""
+        ours, theirs = socket.socketpair()
+        self._waiting, self._early_environ = await Link.over(ours), environ
+        self._waiting.send("opening", source=script.opening)
+        with theirs:
+            python, rest = argv[: script.position], argv[script.position :]
+            await self._spawn([*python, str(_HEAD_START), str(theirs.fileno()), *rest], environ, [theirs.fileno()])
 
     async def run(self, argv: Sequence[str], environ: dict[str, str]) -> int:
+        if self._waiting:
+            self._waiting.send("run", environ=dict(environ.items() - self._early_environ.items()))
+        else:
+            await self._spawn(argv, environ, [])
+        assert self._process is not None
+        self._guard(self._process.pid)
+        return await self._process.wait()
+
+    async def _spawn(self, argv: Sequence[str], environ: dict[str, str], passed: list[int]) -> None:
         try:
-            process = await asyncio.create_subprocess_exec(*argv, env=environ, start_new_session=True)
+            process = await asyncio.create_subprocess_exec(*argv, env=environ, start_new_session=True, pass_fds=passed)
         except OSError as error:
             cause = f"the command {argv[0]!r} cannot be executed: {error.strerror}"
             status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
             raise DaskSlurmError(cause, "check its first line, which must name an interpreter", status) from None
         self._process = process
-        self._guard(process.pid)
         with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("300")
-        return await process.wait()
 
     async def stop(self) -> bool:
         """End it and whatever it left running. Returns whether it ignored TERM."""

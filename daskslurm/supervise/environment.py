@@ -33,10 +33,6 @@ def for_role(role: Role, run: RunDirectory, request: Request, defaults: Mapping[
     return environ | ours | role.env
 
 
-def import_paths(request: Request) -> tuple[str, ...]:
-    """Where the command finds its own modules: beside its script, and in the working directory."""
-    scripts = [word for word in request.command if word.endswith(".py")]
-    scripts += [word for word in request.command[:1] if "/" in word and "python" not in os.path.basename(word)]
-    files = [os.path.realpath(os.path.join(request.directory, script)) for script in scripts]
-    beside = [os.path.dirname(file) for file in files if os.path.isfile(file)]
-    return tuple(dict.fromkeys([*beside[:1], request.directory]))
+def for_command(role: Role, run: RunDirectory, request: Request, scheduler: str = "", link: str = "") -> dict[str, str]:
+    config = {"scheduler-address": scheduler, "distributed.dashboard.link": link.replace("{", "{{").replace("}", "}}")}
+    return for_role(role, run, request, config) | {"DASK_SCHEDULER_ADDRESS": scheduler}

@@ -17,8 +17,8 @@ from daskslurm.rundir import scheduler_file
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Failure, Outcome, Progress, Ready, Request
 from daskslurm.settings.options import Settings
-from daskslurm.supervise import command, environment, greeting, joining, logs, report, roster, signals
-from daskslurm.supervise.agent import MORE_MEMORY, Agent
+from daskslurm.supervise import command, environment, greeting, joining, logs, report, roster, script, signals
+from daskslurm.supervise.agent import Agent
 from daskslurm.supervise.bulletin import Bulletin
 from daskslurm.supervise.clock import Clock
 from daskslurm.supervise.meeting import Meeting
@@ -63,7 +63,8 @@ class Head:
         self._roster.phase = report.STOPPING
         if self.launcher:
             self.launcher.send("stopping")
-        return await self._end.wind_up(status, reason, self._verdict.failures, self._command, self.meeting)
+        started = self._plan if self._request.purpose == "up" and not self._settings.dry_run else None
+        return await self._end.wind_up(status, reason, self._verdict.failures, started, self._command, self.meeting)
 
     async def _work(self) -> None:
         request, settings, startup = self._request, self._settings, self._startup
@@ -77,13 +78,17 @@ class Head:
             if request.purpose != "up":
                 await self._examine()
                 return
-            self._plan = self._end.plan = plan = await startup.make_plan()
+            shown = script.read(request.command, request.directory, settings.env.get("PATH"))
+            self._plan = plan = await startup.make_plan(collections=shown.collections)
             overview = describe.overview(plan, startup.warnings, most=10**6 if settings.dry_run else 6)
             if settings.dry_run:
                 self._end.lines += [*overview, *describe.roles(plan)]
                 self._verdict.end(Status.OK, "dry run")
                 return
             logs.say(f"job {request.job}: {overview[0]}", *overview[1:])
+            if shown.opening and plan.shared.fork:
+                environ = environment.for_command(plan.command_role, self._run, request)
+                await self._command.prepare(request.command, shown, environ)
             await self._serve(plan, published)
 
     async def _examine(self) -> None:
@@ -94,7 +99,7 @@ class Head:
             problem = str(refusal)
         self._run.write(Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings)))
         if self._request.purpose == "bandwidth":
-            self._plan = plan = await startup.make_plan()
+            self._plan = plan = await startup.make_plan(network)
             await startup.start(plan)
             transport = (await startup.prove(plan)).transport
             rates = await startup.measure(plan)
@@ -128,16 +133,14 @@ class Head:
         logs.say(*(f"WARNING: {warning}" for warning in text.few(proof.warnings, 3)))
         logs.say(*greeting.ready_lines(ready, self._progress(), request.job, serving=not request.command))
         if request.command:
-            link = ready.dashboard_link().replace("{", "{{").replace("}", "}}")
-            config = {"scheduler-address": listening["fast_address"], "distributed.dashboard.link": link}
-            environ = environment.for_role(plan.command_role, self._run, request, config)
-            environ["DASK_SCHEDULER_ADDRESS"] = listening["fast_address"]
+            address, link = listening["fast_address"], ready.dashboard_link()
+            environ = environment.for_command(plan.command_role, self._run, request, address, link)
             self._command_ended(await self._command.run(request.command, environ))
 
     def _command_ended(self, code: int) -> None:
         status = self._end.command_status = code if code >= 0 else 128 - code
         if oom := self._agent.out_of_memory(code):
-            self._verdict.fail(Failure(self._name, report.RUNNING, f"the command {oom}", MORE_MEMORY, status))
+            self._verdict.fail(Failure(self._name, report.RUNNING, f"the command {oom}", report.MORE_MEMORY, status))
         elif code == Status.OK:
             self._verdict.end(status, "the command succeeded")
         else:  # it may only have been the first to notice that the cluster broke
@@ -152,7 +155,7 @@ class Head:
             case "failed":
                 error = DaskSlurmError(message["cause"], message["fix"], message["status"])
                 # Some sites signal every process of a job, and a child may die before the head has its own TERM.
-                self._roster.blame({node: error}, consequence="SIGTERM" in error.cause, tail=message["tail"])
+                self._roster.blame({node: error}, consequence=message["code"] == -signal.SIGTERM, tail=message["tail"])
             case "restarted":
                 self._note_restart(node, message["worker"], message["how"])
             case "signalled":
@@ -175,7 +178,7 @@ class Head:
             return
         self._restarts[worker] += 1
         if "out of memory" in how:
-            self._end.explanations[f"{node}: a worker {how}; {MORE_MEMORY}"] = None
+            self._end.explanations[f"{node}: a worker {how}; {report.MORE_MEMORY}"] = None
         if self._restarts.total() <= _MOST_RESTART_LINES:
             more = "; further restarts go to the node logs" * (self._restarts.total() == _MOST_RESTART_LINES)
             logs.say(f"worker {worker} {how}; restarting it{more}")

@@ -21,7 +21,7 @@ from daskslurm.supervise.tasks import Background
 # The command, the workers and the spill directories each get their time before the head gives its outcome.
 _STOP_DEADLINE = 25.0
 # Agents may still be removing spill directories. But after a lost node, srun waits for a task that never ends.
-_CLEAN_UP_DEADLINE, _WITHOUT_HEAD, _LINGER = 35.0, 6.0, 1.0
+_CLEAN_UP_DEADLINE, _WITHOUT_HEAD, _LINGER = aftermath.CLEAN_UP_DEADLINE + 5, 6.0, 1.0
 _LINK_DEADLINE = 2.0
 
 

@@ -17,7 +17,7 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.slurm.task import Task
 from daskslurm.supervise import aftermath, joining, logs, report, roster, signals
-from daskslurm.supervise.agent import CLEAN_UP_DEADLINE, Agent
+from daskslurm.supervise.agent import Agent
 
 # NFS may hide a new directory for a minute.
 _NFS_MEMORY = 65.0
@@ -60,7 +60,7 @@ async def lead(run: RunDirectory, request: Request, task: Task) -> Ending:
         run.write(outcome)
     if launcher := head.launcher:
         launcher.send("outcome", outcome=outcome)
-    await head.meeting.until_cleaned_up(CLEAN_UP_DEADLINE)
+    await head.meeting.until_cleaned_up(aftermath.CLEAN_UP_DEADLINE)
     await asyncio.wait([serving], timeout=1)
     if launcher:
         await launcher.flush_and_close()
@@ -97,7 +97,7 @@ async def follow(find: Callable[[], RunDirectory | None], task: Task, timeout: f
     try:
         log = _open_log(run, task.node)
     except DaskSlurmError as error:
-        reached.send("failed", cause=error.cause, fix=error.fix, status=error.status, tail=())
+        reached.send("failed", cause=error.cause, fix=error.fix, status=error.status, code=0, tail=())
         await reached.flush_and_close()
         return Ending()
     agent = Agent(run, request, task, key.read_key(paths.home()), log)

@@ -12,6 +12,7 @@ JOINING, CHECKING, NETWORK = "starting agents", "checking nodes", "testing the n
 SCHEDULER, WORKERS, PROVING = "starting the scheduler", "starting workers", "proving connections"
 RUNNING, STOPPING = "running", "stopping"
 PHASES = (JOINING, CHECKING, NETWORK, SCHEDULER, WORKERS, PROVING, RUNNING, STOPPING)
+MORE_MEMORY = "ask Slurm for more with --mem, or use smaller chunks or fewer --workers-per-node"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Failure
 from daskslurm.settings.options import Settings
 from daskslurm.supervise import logs, report
-from daskslurm.supervise.agent import MORE_MEMORY
 from daskslurm.supervise.meeting import Meeting
 from daskslurm.supervise.verdict import Verdict
 
@@ -28,7 +27,7 @@ def task_ended(how: str, joined: bool) -> DaskSlurmError:
     if how.endswith(f"code {Status.NOT_READY}"):
         return DaskSlurmError("the agent cannot reach the head", _OPEN_PORTS, Status.NOT_READY)
     if "Out Of Memory" in how:
-        return DaskSlurmError("the agent was killed as the node ran out of memory", MORE_MEMORY, Status.DIED)
+        return DaskSlurmError("the agent was killed as the node ran out of memory", report.MORE_MEMORY, Status.DIED)
     if joined or not how.startswith("Exited"):
         return DaskSlurmError(f"the agent died ({how})", "ask your administrators about this node", Status.DIED)
     fix = "see its error above; every node must see this Python environment, with daskslurm in it"

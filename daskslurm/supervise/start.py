@@ -18,7 +18,7 @@ from daskslurm.rundir.records import Outcome, Request
 from daskslurm.settings.options import Settings
 from daskslurm.slurm import commands, job, place, step, task
 from daskslurm.slurm.place import Place
-from daskslurm.supervise import aftermath, command
+from daskslurm.supervise import aftermath
 from daskslurm.supervise.launcher import Launcher
 
 _OUTSIDE_FIX = (
@@ -90,8 +90,6 @@ def _launch_here(request: Request, settings: Settings) -> Result:
         request, job=f"local-{socket.gethostname()}-{os.getpid()}", nodes=(name,), launcher=True
     )
     _check(request, settings)
-    if request.command and not settings.dry_run:
-        command.check(request.command, settings.env.get("PATH"))
     run = _new_run(paths.LOCAL, request)
     return _launch(run, request, settings, _agent_program(run, settings), dict(os.environ))
 

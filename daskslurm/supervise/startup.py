@@ -15,7 +15,7 @@ from daskslurm.plan.network import Network
 from daskslurm.rundir.records import Request
 from daskslurm.runtime.spec import SCHEDULER, WORKERS
 from daskslurm.settings.options import Settings
-from daskslurm.supervise import report
+from daskslurm.supervise import report, script
 from daskslurm.supervise.meeting import Meeting
 from daskslurm.supervise.roster import Roster
 
@@ -129,23 +129,24 @@ class Startup:
             refusals.append(Refusal(errors))
         raise refusals[0]
 
-    async def make_plan(self) -> Plan:
+    async def make_plan(self, found: Network | None = None, collections: tuple[str, ...] = ()) -> Plan:
         while True:
             try:
-                chosen = await self.find_network()
+                chosen, found = found or await self.find_network(), None
                 self._enter(report.CHECKING)
                 self.warnings += network.passed_over(self.nodes, chosen, self._settings.interface)
-                return build.make_plan(self.nodes, chosen, self._settings)
+                return build.make_plan(self.nodes, chosen, self._settings, collections)
             except Refusal as refusal:
                 self._blame(refusal.by_node)
 
     async def start(self, plan: Plan) -> Message:
         """Returns where the scheduler listens."""
         self._enter(report.SCHEDULER)
+        paths = script.import_paths(self._request.command, self._request.directory)
+        common = {"shared": plan.shared, "scheduler_alone": plan.scheduler_alone, "token": self.token}
         for name, node in plan.nodes.items():
             scheduler = plan.scheduler_role if name == self._head else None
-            extra = {"scheduler": scheduler, "scheduler_alone": plan.scheduler_alone, "token": self.token}
-            self._meeting.tell(name, "plan", node=node, shared=plan.shared, **extra)
+            self._meeting.tell(name, "plan", node=node, scheduler=scheduler, import_paths=paths, **common)
         listening = await self._from_head("listening")
         self._enter(report.WORKERS)
         self._meeting.tell_all("relay", to=WORKERS, message={"kind": "join", "address": listening["fast_address"]})

@@ -23,7 +23,6 @@ _FAREWELL_DEADLINE = 8.0
 
 class WindingUp:
     def __init__(self, run: RunDirectory, request: Request, settings: Settings, head: str) -> None:
-        self.plan: Plan | None = None
         self.lines: list[str] = []
         self.explanations: dict[str, None] = {}  # shown only if the run fails
         self.command_status: int | None = None
@@ -38,7 +37,7 @@ class WindingUp:
         self._ready, self._ready_at = ready, time.monotonic()
 
     async def wind_up(
-        self, status: int, reason: str, failures: list[Failure], command: Command, meeting: Meeting
+        self, status: int, reason: str, failures: list[Failure], plan: Plan | None, command: Command, meeting: Meeting
     ) -> Outcome:
         if self._ready:
             with suppress(TimeoutError):  # a hung mount must not keep the command from its signal
@@ -57,11 +56,11 @@ class WindingUp:
         notes += [f"{hosts}: {note}" for hosts, note in text.fold(told)]
 
         summary: dict[str, object] = {}
-        if self.plan and not self._settings.dry_run:
-            fabric = closing.fabric(list(self.plan.nodes), farewells, self._settings.fabric_check)
+        if plan:
+            fabric = closing.fabric(list(plan.nodes), farewells, self._settings.fabric_check)
             summary["fabric"] = fabric.record
             if self._ready:
-                figures = closing.usage(self.plan, farewells, self._ready.seconds, served)
+                figures = closing.usage(plan, farewells, self._ready.seconds, served)
                 summary["usage"] = figures | {"hint": closing.hint(figures)}
                 self.lines += [*closing.usage_lines(figures), *fabric.lines]
             if fabric.alarms and status == self.command_status == Status.OK and self._settings.fabric_check == "fail":
