@@ -10,7 +10,19 @@ from pathlib import Path
 
 from benchmarks import costs, faults, peers, rendezvous, report, sites
 
-NAMES = ("start-4", "start-8", "shaped", "security", "files", "idle", "growth", "rendezvous", "faults", "quick")
+NAMES = (
+    "start-4",
+    "start-8",
+    "merge",
+    "shaped",
+    "security",
+    "files",
+    "idle",
+    "growth",
+    "rendezvous",
+    "faults",
+    "quick",
+)
 LAB_ONLY = ("shaped", "faults")
 
 
@@ -42,8 +54,9 @@ def measure(name, arguments):
         place = sites.real_site(arguments.sbatch_arg, arguments.interface)
     with place as site:
         return {
-            "start-4": lambda: peers.compare(site, repeats, nodes, 4, ["merge"]),
+            "start-4": lambda: peers.compare(site, repeats, nodes, 4),
             "start-8": lambda: peers.compare(site, repeats, nodes, 8, ["memory"]),
+            "merge": lambda: peers.merge(site, repeats, nodes),
             "shaped": lambda: peers.shaped(site, repeats, nodes),
             "security": lambda: costs.security(site, repeats),
             "files": lambda: costs.file_operations(site),

@@ -16,13 +16,14 @@ LAUNCHERS = ("daskslurm", "script", "script, forkserver", "SLURMRunner", "SLURMC
 
 def _script(launcher, nodes, per_node, interface, extras):
     name, _, variant = launcher.partition(", ")
+    workload = "merging.py" if "merge" in extras else "workload.py"
     arguments = shlex.join([str(nodes), str(per_node), interface, *extras])
     shape = f"--device cpu --workers-per-node {per_node} --threads-per-worker 1 --memory-limit 900MB"
     line = {
-        "daskslurm": f"exec daskslurm up {shape} -- python workload.py daskslurm {arguments}",
-        "script": f"exec bash script.sh {arguments}",
-        "SLURMRunner": f"exec srun -n {nodes * per_node + 2} -m cyclic python workload.py SLURMRunner {arguments}",
-        "SLURMCluster": f"exec python workload.py SLURMCluster {arguments}",
+        "daskslurm": f"exec daskslurm up {shape} -- python {workload} daskslurm {arguments}",
+        "script": f"exec bash script.sh {workload} {arguments}",
+        "SLURMRunner": f"exec srun -n {nodes * per_node + 2} -m cyclic python {workload} SLURMRunner {arguments}",
+        "SLURMCluster": f"exec python {workload} SLURMCluster {arguments}",
     }[name]
     return "\n".join(["date +%s.%N > started", *[TUNING] * (name != "daskslurm"), *[FORKSERVER] * bool(variant), line])
 
@@ -55,10 +56,10 @@ def once(site, launcher, nodes, per_node, interface, extras=()):
     if driver:
         driver.wait(120)
     times, started = json.loads(result.read_text()), float((site.directory / "started").read_text())
-    measured = {name: times[name] - started for name in ("registered", "pandas")} | {
-        "release": released - times["ended"]
-    }
-    return measured | {name: times[name] for name in extras}
+    if "merge" in extras:
+        return {"merge": times["merge"], "merged": times["ended"] - started}
+    measured = {name: times[name] - started for name in ("registered", "pandas")}
+    return measured | {"release": released - times["ended"]} | {name: times[name] for name in extras}
 
 
 def medians(runs):
@@ -71,6 +72,11 @@ def compare(site, repeats, nodes, per_node, extras=(), launchers=LAUNCHERS, inte
         for launcher in launchers:
             runs[launcher].append(once(site, launcher, nodes, per_node, interface or site.interface, extras))
     return {launcher: medians(own) for launcher, own in runs.items()}
+
+
+def merge(site, repeats, nodes):
+    """Each peer has dask.dataframe in every worker before the merge is timed."""
+    return compare(site, repeats, nodes, 4, ["merge"], ("daskslurm", "script, forkserver", "SLURMRunner"))
 
 
 def shaped(site, repeats, nodes):

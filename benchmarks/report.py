@@ -4,7 +4,8 @@ OURS = "daskslurm"
 COLUMNS = {
     "registered": ("all registered (s)", 1),
     "pandas": ("pandas has run (s)", 1),
-    "merge": ("merge (s)", 1),
+    "merge": ("the merge (s)", 1),
+    "merged": ("job start to result (s)", 1),
     "memory": ("node PSS (MiB)", 2**20),
     "release": ("release (s)", 1),
 }
@@ -51,6 +52,7 @@ def tables(results):
     makers = {
         "start-4": lambda own: _peers("4 workers on each node", own),
         "start-8": lambda own: _peers("8 workers on each node", own),
+        "merge": lambda own: _peers("The merge", own),
         "shaped": lambda own: _peers("eth0 at 1 Gbit/s, the peer on Dask's default interface", own),
         "security": _security,
         "files": lambda own: _table("File operations of a node", ["workers", "operations"], own.items()),

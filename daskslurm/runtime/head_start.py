@@ -9,6 +9,7 @@ if __name__ == "__main__" and not sys.flags.safe_path:
     del sys.path[0]  # this directory, whose modules would shadow others
 
 import builtins
+import gc
 import json
 import os
 import signal
@@ -31,8 +32,10 @@ def _wait_for_cluster(descriptor: int) -> None:
     before = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGUSR1, signal.SIGUSR2)}
     with open(descriptor, "rb") as head:
         opening = _receive(head)["source"]
+        gc.disable()  # it finds nothing during imports
         with suppress(Exception):  # the script meets it again, and then the traceback names its line
             exec(opening, {})
+        gc.enable()
         os.environ.update(_receive(head)["environ"])
     for number, handler in before.items():
         signal.signal(number, handler)

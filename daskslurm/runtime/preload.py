@@ -75,7 +75,7 @@ def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
         *spec.shared.collections,
         *["dask.dataframe"] * has_gpus,
     ):  # dask-cuda imports the last
-        with suppress(ImportError):
+        with suppress(Exception):  # whoever needs it meets the error again, and reports it
             importlib.import_module(name)
     get_versions()
     if not has_gpus:

@@ -98,6 +98,17 @@ def test_the_first_node_lacks_daskslurm(alter, user):
 
 
 @pytest.mark.any_dask
+def test_a_node_has_another_python(user):
+    disguise = (
+        "import platform, socket\nif socket.gethostname() == 'node02': platform.python_version = lambda: '3.99.0'"
+    )
+    user.write("site/sitecustomize.py", disguise)
+    log = user.up("-N3", "-- true", env={"PYTHONPATH": str(user.directory / "site")}).wait(69)
+    assert_report(log, "node02", "python is 3.99.0 here, but")
+    user.assert_nothing_left()
+
+
+@pytest.mark.any_dask
 def test_a_node_has_another_dask(user):
     user.write("other/dask-2001.1.0.dist-info/METADATA", "")
     (user.directory / "other/dask").symlink_to(installed(user, "dask"))
@@ -107,6 +118,7 @@ def test_a_node_has_another_dask(user):
     finally:
         (user.lab["node02"].tmp / "site").unlink()
     assert_report(log, "node02", "dask is 2001.1.0 here, but")
+    user.assert_nothing_left()
 
 
 @pytest.mark.any_dask
@@ -257,6 +269,15 @@ def test_one_worker_is_killed(user):
     user.assert_nothing_left()
 
 
+def test_a_worker_that_hangs_is_restarted(user):
+    job = holding(user, "--scheduler-option worker-ttl=1s", "-N2")
+    user.kill("node02", found(job.log)["node02-0"], "STOP")
+    job.expect("worker node02-0 was silent for over 5 s (Dask's worker-ttl); restarting it")
+    user.write("release", "")
+    assert RIGHT_SUM in job.wait()
+    user.assert_nothing_left()
+
+
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [
@@ -316,9 +337,10 @@ def test_a_node_is_cut_off_the_fast_network(firewall, user, node):
     user.assert_nothing_left()
 
 
-def test_min_nodes_finishes_without_a_dead_node(user, halt):
+@pytest.mark.parametrize("fault", ["dead", "cut off"])
+def test_min_nodes_finishes_without_a_lost_node(firewall, user, halt, fault):
     job = holding(user, "--min-nodes 2 --node-timeout 6", "-N3 --no-kill")
-    halt("node03")
+    halt("node03") if fault == "dead" else firewall("node03", "iifname ib0 drop")
     job.expect("warning: going on without node03")
     user.write("release", "")
     job.expect("the command succeeded (exit 0)")

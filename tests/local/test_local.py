@@ -12,16 +12,9 @@ import daskslurm
 from daskslurm.cli.group import VERBS
 from tests.lab.hosts import wait_until
 from tests.lab.user import PROJECT, found
+from tests.local.program import PROGRAM, SMALL, run
 
 pytestmark = pytest.mark.usefixtures("home")
-PROGRAM = str(Path(sys.executable).with_name("daskslurm"))
-SMALL = ("--local", "--device=cpu", "--workers-per-node=1")
-
-
-def run(*arguments, status=0, **options):
-    done = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
 
 
 def test_the_example():
@@ -81,6 +74,17 @@ print("FOUND", json.dumps(distributed.Client().submit(look).result()))
 """
     done = run("up", *SMALL, "--preload=heavy", "--", sys.executable, "-c", inspect, cwd=tmp_path)
     assert found(done.stdout) == [True, 0]
+
+
+def test_the_command_does_not_exist():
+    assert "'no-such-program' was not found" in run("up", *SMALL, "--", "no-such-program", status=127).stderr
+
+
+def test_a_failure_that_only_mentions_a_signal_is_no_consequence(home, tmp_path):
+    (tmp_path / "bad.py").write_text("def dask_setup(worker): raise ValueError('no handler for SIGTERM')")
+    run("up", *SMALL, "--worker-option=preload=bad.py", "--", "true", status=70, cwd=tmp_path)
+    (outcome,) = home.glob("*/*/run-1/outcome.json")
+    assert [failure["consequence"] for failure in json.loads(outcome.read_text())["failures"]] == [False]
 
 
 def test_the_summary_counts_spilled_bytes(home):
