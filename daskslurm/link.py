@@ -56,6 +56,11 @@ class Link:
         while (message := await self.receive()) is not None:
             yield message
 
+    @property
+    def fading(self) -> bool:
+        """Half of the way to falling silent, or further."""
+        return self._missed > BEATS // 2
+
     def keep_alive(self, timeout: float, expect_beats: bool = True) -> None:
         self._beating = asyncio.create_task(self._beat(timeout / BEATS, expect_beats))
 

@@ -47,8 +47,6 @@ def _become(script: str) -> str:
     """Returns the script's path, as Python spells it."""
     sys.orig_argv[-len(sys.argv) :] = sys.argv[2:]
     del sys.argv[:2]
-    if not sys.flags.safe_path:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     main, file = types.ModuleType("__main__"), os.path.join(os.getcwd(), script)
     vars(main).update(__file__=file, __cached__=None, __builtins__=builtins, __annotations__={})
     main.__loader__ = SourceFileLoader("__main__", file)
@@ -60,6 +58,8 @@ if __name__ == "__main__":
     _descriptor = int(sys.argv[1])
     _file = _become(sys.argv[2])
     _wait_for_cluster(_descriptor)
+    if not sys.flags.safe_path:  # only now, or a library's optional import might find a file of the user's
+        sys.path.insert(0, os.path.dirname(os.path.realpath(_file)))
     try:
         with open(_file, "rb") as _source:
             _code = compile(_source.read(), _file, "exec", dont_inherit=True)

@@ -47,6 +47,10 @@ class Nanny(distributed.Nanny):
         self._deaths: deque[float] = deque(maxlen=MOST_DEATHS + 1)
         self._dismissed = self._cut_off = False
         self._last_pid: int | None = None
+        self.handlers["daskslurm_retiring"] = self._retiring
+
+    def _retiring(self) -> None:
+        self._dismissed = True
 
     async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
         self._dismissed = self.is_alive()
@@ -74,7 +78,7 @@ class Nanny(distributed.Nanny):
     def _on_worker_exit_sync(self, exitcode: int) -> None:
         dismissed, self._dismissed = self._dismissed, False
         at_work = self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init)
-        if (exitcode or self._cut_off) and at_work and not dismissed:
+        if at_work and not dismissed:
             self._count_death(exitcode)
         self._cut_off = False
         super()._on_worker_exit_sync(exitcode)

@@ -186,6 +186,11 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
 
         init_once()  # it stalls the scheduler, so do it while the workers start
 
+    # Dask's own watch on workers runs in this loop, and nothing else would notice it stand still.
+    if scheduler.worker_ttl:
+        agent.keep_alive(spec.patience, expect_beats=False)
+        agent.send("beating", timeout=max(scheduler.worker_ttl, spec.patience))
+
     async def report_close() -> None:
         await scheduler.finished()
         agent.send("closed", idle="idle-timeout" in scheduler.close_reason and scheduler.idle_timeout)

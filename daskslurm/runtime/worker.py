@@ -42,6 +42,12 @@ class Worker(distributed.Worker):
             super().start_http_server([], "127.0.0.1:0")
             self.http_server.stop()
 
+    async def close_gracefully(self, restart: bool | None = None, reason: str = "worker-close-gracefully") -> None:
+        """As at the end of its lifetime. The nanny would take the exit for a death."""
+        if self.nanny:
+            await self.rpc(str(self.nanny)).daskslurm_retiring()
+        await super().close_gracefully(restart, reason)
+
     async def _probe(self, peer: str | None, gpu: bool, patience: float) -> dict[str, Any]:
         found = probes.find_gpu() if gpu else {}
         if not peer:

@@ -154,6 +154,10 @@ class Agent:
             fix = "see the log; if nothing there explains it, something outside killed it"
             cause = f"{_NAMES[role]} {text.ending(message['code'])}"
             self._fail(DaskSlurmError(cause, fix, Status.DIED), message["code"])
+        elif kind == "silent":
+            cause = f"{_NAMES[role]} stood still for {text.duration(message['timeout'])}"
+            fix = "look for a plugin that blocks; for a huge graph, raise distributed.scheduler.worker-ttl"
+            self._fail(DaskSlurmError(cause, fix, Status.DIED))
         elif kind == "restarted":
             oom = self.out_of_memory(message["code"])
             self._head.send(kind, worker=message["worker"], how=oom or message["how"])

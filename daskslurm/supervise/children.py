@@ -56,13 +56,19 @@ class Children:
         self._heard(SERVER, {"kind": "exited", "code": code})
 
     async def _listen(self, role: str) -> None:
-        async for message in self._links[role]:
+        link, timeout = self._links[role], 0.0
+        async for message in link:
             if message["kind"] == "forked":
                 self._exited[role] = asyncio.Event()
-                continue
-            self._heard(role, message)
+            elif message["kind"] == "beating":
+                link.keep_alive(timeout := message["timeout"])
+            else:
+                self._heard(role, message)
             if message["kind"] == "exited":
+                link.close()
                 break
+        if link.fell_silent:
+            self._heard(role, {"kind": "silent", "timeout": timeout})
         self._exited.setdefault(role, asyncio.Event()).set()
 
     def tell(self, role: str, message: Message) -> None:

@@ -34,7 +34,9 @@ def check(argv: Sequence[str], search_path: str | None) -> None:
 
 class Command:
     def __init__(self, guard: Callable[[int], None]) -> None:
+        self.began = False
         self._guard = guard
+        self._spawned = asyncio.Event()
         self._process: asyncio.subprocess.Process | None = None
         self._waiting: Link | None = None
         self._early_environ: dict[str, str] = {}
@@ -48,13 +50,18 @@ class Command:
             python, rest = argv[: script.position], argv[script.position :]
             await self._spawn([*python, str(_HEAD_START), str(theirs.fileno()), *rest], environ, [theirs.fileno()])
 
-    async def run(self, argv: Sequence[str], environ: dict[str, str]) -> int:
+    async def run(self, argv: Sequence[str], environ: dict[str, str]) -> None:
+        self.began = True
         if self._waiting:
             self._waiting.send("run", environ=dict(environ.items() - self._early_environ.items()))
         else:
             await self._spawn(argv, environ, [])
         assert self._process is not None
         self._guard(self._process.pid)
+
+    async def ended(self) -> int:
+        await self._spawned.wait()
+        assert self._process is not None
         return await self._process.wait()
 
     async def _spawn(self, argv: Sequence[str], environ: dict[str, str], passed: list[int]) -> None:
@@ -65,6 +72,7 @@ class Command:
             status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
             raise DaskSlurmError(cause, "check its first line, which must name an interpreter", status) from None
         self._process = process
+        self._spawned.set()
         with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("300")
 

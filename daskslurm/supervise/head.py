@@ -30,6 +30,7 @@ from daskslurm.supervise.winding_up import WindingUp
 # Slurm signals a job's nodes one after another. A node signalled longer ago than this was signalled alone.
 _SIGNAL_SPREAD = 2.0
 _MOST_RESTART_LINES = 10
+_SNAPSHOT_DEADLINE = 2.0
 
 
 class Head:
@@ -58,6 +59,7 @@ class Head:
         self._background.start(self._bulletin.keep_posting())
         self._background.start(self._clock.watch())
         self._background.start(self._work())
+        self._background.start(self._attend_command())
         status, reason = await self._verdict.wait()
         self._background.cancel()
         self._roster.phase = report.STOPPING
@@ -78,7 +80,7 @@ class Head:
             if request.purpose != "up":
                 await self._examine()
                 return
-            shown = script.read(request.command, request.directory, settings.env.get("PATH"))
+            shown = await script.read_in_time(request.command, request.directory, settings.env.get("PATH"))
             self._plan = plan = await startup.make_plan(collections=shown.collections)
             overview = describe.overview(plan, startup.warnings, most=10**6 if settings.dry_run else 6)
             if settings.dry_run:
@@ -135,17 +137,28 @@ class Head:
         if request.command:
             address, link = listening["fast_address"], ready.dashboard_link()
             environ = environment.for_command(plan.command_role, self._run, request, address, link)
-            self._command_ended(await self._command.run(request.command, environ))
+            await self._command.run(request.command, environ)
 
-    def _command_ended(self, code: int) -> None:
+    async def _attend_command(self) -> None:
+        code = await self._command.ended()
         status = self._end.command_status = code if code >= 0 else 128 - code
+        phase, ahead = self._roster.phase, " during its first imports" * (not self._command.began)
         if oom := self._agent.out_of_memory(code):
-            self._verdict.fail(Failure(self._name, report.RUNNING, f"the command {oom}", report.MORE_MEMORY, status))
-        elif code == Status.OK:
+            self._verdict.fail(Failure(self._name, phase, f"the command {oom}", report.MORE_MEMORY, status))
+        elif code == Status.OK and not ahead:
+            await self._snapshot()  # a script may end quietly as its scheduler dies, and be heard of first
             self._verdict.end(status, "the command succeeded")
         else:  # it may only have been the first to notice that the cluster broke
-            cause = f"the command {text.ending(code)}"
-            self._verdict.fail(Failure(self._name, report.RUNNING, cause, "see its output above", status, True))
+            cause, status = f"the command {text.ending(code)}{ahead}", status or Status.DIED
+            self._verdict.fail(Failure(self._name, phase, cause, "see its output above", status, True))
+
+    async def _snapshot(self) -> Message:
+        """Empty if the scheduler is busy, or dead."""
+        self.meeting.replies["snapshot"].clear()
+        self._startup.tell_scheduler("snapshot")
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self.meeting.from_one(self._name, "snapshot"), _SNAPSHOT_DEADLINE)
+        return {}
 
     def _own_failure(self, error: DaskSlurmError) -> None:
         self._roster.blame({self._name: error})
@@ -225,12 +238,7 @@ class Head:
             return
         if hello["kind"] == "down":
             self._verdict.end(Status.OK, "stopped by `daskslurm down`")
-        snapshot: Message = {}
-        if hello["kind"] == "status" and self._roster.phase == report.RUNNING:
-            self.meeting.replies["snapshot"].clear()
-            self._startup.tell_scheduler("snapshot")
-            with suppress(TimeoutError):
-                snapshot = await asyncio.wait_for(self.meeting.from_one(self._name, "snapshot"), 2)
+        snapshot = await self._snapshot() if hello["kind"] == "status" and self._roster.phase == report.RUNNING else {}
         link.send("answer", snapshot=snapshot, restarts=self._restarts.total(), lost=self._roster.dropped)
         await link.flush_and_close()
 

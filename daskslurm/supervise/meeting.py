@@ -27,6 +27,7 @@ class Meeting:
         self.expected = set(nodes)
         self.links: dict[str, Link] = {}
         self.replies: dict[str, dict[str, Message]] = defaultdict(dict)
+        self._pulses: dict[str, Link] = {}
         self._run = run
         self._patience = patience
         self._chair = chair
@@ -65,6 +66,7 @@ class Meeting:
 
     async def _feel(self, node: str, link: Link) -> None:
         """A second link, over the workers' network, which can fail while the first still works."""
+        self._pulses[node] = link
         link.keep_alive(self._patience)
         await link.receive()
         if link.fell_silent and node in self.expected:
@@ -77,6 +79,9 @@ class Meeting:
     def tell_all(self, kind: str, **fields: object) -> None:
         for node in self.expected:
             self.tell(node, kind, **fields)
+
+    def fading(self, node: str) -> bool:
+        return any(links[node].fading for links in (self.links, self._pulses) if node in links)
 
     def missing(self, kind: str) -> set[str]:
         return self.expected - self.replies[kind].keys()

@@ -79,14 +79,15 @@ class Roster:
         if not silent:
             self._report_loss(node, silent, network)
             return
-        # If all fall silent within one beat, it is the head that is cut off.
         if not self._silent:
             asyncio.get_running_loop().call_later(self._settings.node_timeout / BEATS, self._weigh_silences)
         self._silent.setdefault(node, network)
 
     def _weigh_silences(self) -> None:
         silent, self._silent = self._silent, {}
-        if len(silent) > 1 and silent.keys() >= self._meeting.expected - {self._head}:
+        others = self._meeting.expected - {self._head}
+        # If all fall silent, it is the head that is cut off. Their links time out up to two beats apart.
+        if len(others) > 1 and all(node in silent or self._meeting.fading(node) for node in others):
             silent = {self._head: max(silent.values())}
         for node, network in silent.items():
             self._report_loss(node, True, network)

@@ -1,19 +1,25 @@
 """What the command's script shows, unrun, of the modules that it will need."""
 
 import ast
+import asyncio
 import os
 import shutil
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from itertools import takewhile
+
+from daskslurm.supervise.tasks import in_thread
 
 # A worker imports one of these as soon as it gets a task of it.
 _COLLECTIONS = ("dask.array", "dask.bag", "dask.dataframe")
 # Slow to import, and known to do nothing then that needs the cluster.
 _LIBRARIES = {"dask", "distributed", "numpy", "pandas"}
 _HARMLESS = _LIBRARIES | {"daskslurm"} | sys.stdlib_module_names
+_READ_DEADLINE = 2.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ def read(command: Sequence[str], directory: str, search_path: str | None) -> Scr
     try:
         with open(file, "rb") as source, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source.read())
-        neighbours = {name.partition(".")[0] for name in os.listdir(os.path.dirname(file))}
+        shadows = _shadows_a_module(os.path.dirname(file))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return Script()
     imported = [f"{name}." for statement in tree.body for name in _imported(statement)]
@@ -52,7 +58,23 @@ def read(command: Sequence[str], directory: str, search_path: str | None) -> Scr
     position = 2 if tuple(command[1:2]) == ("-u",) else 1
     if find(command[position : position + 1], directory) != file or not _is_our_python(command[0], search_path):
         return Script(collections)
-    return Script(collections, _opening(tree, _HARMLESS - neighbours), position)
+    if shadows or any(name.startswith("inspect.") for name in imported):  # it would see the frame below its own
+        return Script(collections)
+    return Script(collections, _opening(tree), position)
+
+
+async def read_in_time(command: Sequence[str], directory: str, search_path: str | None) -> Script:
+    """Its directory may be huge, or on a slow mount, and all that this can gain is a second."""
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(in_thread(lambda: read(command, directory, search_path)), _READ_DEADLINE)
+    return Script()
+
+
+def _shadows_a_module(directory: str) -> bool:
+    """The first imports run without the script's directory, so that none of the user's code can."""
+    names = filter(str.isidentifier, (name.removesuffix(".py") for name in os.listdir(directory)))
+    found = (PathFinder.find_spec(name, [directory]) for name in names if PathFinder.find_spec(name))
+    return any(spec and spec.origin for spec in found)
 
 
 def _is_our_python(name: str, search_path: str | None) -> bool:
@@ -71,12 +93,12 @@ def _imported(statement: ast.stmt) -> list[str]:
     return []
 
 
-def _opening(tree: ast.Module, harmless: set[str]) -> str:
+def _opening(tree: ast.Module) -> str:
     """It ends at any other statement or module, which might set what a later import reads."""
 
     def packages(statement: ast.stmt) -> set[str]:
         return {name.partition(".")[0] for name in _imported(statement)}
 
     body = tree.body[ast.get_docstring(tree) is not None :]
-    opening = list(takewhile(lambda statement: set() < packages(statement) <= harmless, body))
+    opening = list(takewhile(lambda statement: set() < packages(statement) <= _HARMLESS, body))
     return "\n".join(map(ast.unparse, opening)) if any(packages(one) & _LIBRARIES for one in opening) else ""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable
 from dataclasses import replace
 
+from daskslurm.errors import Status
 from daskslurm.rundir.records import Failure
 from daskslurm.supervise import report
 
@@ -25,8 +26,9 @@ class Verdict:
         return self._reached.is_set()
 
     def end(self, status: int, reason: str) -> None:
-        """An ending that is nobody's failure. It explains whatever fails after it."""
-        if not self._closed and not self._ending and all(failure.consequence for failure in self.failures):
+        """An ending that is nobody's failure. It explains whatever fails after it, but a success explains no more."""
+        explains = all(failure.consequence and status != Status.OK for failure in self.failures)
+        if not self._closed and not self._ending and explains:
             self._ending, self.failures = (int(status), reason), []
             self._reached.set()
 

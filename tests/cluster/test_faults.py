@@ -153,6 +153,22 @@ def test_the_scheduler_is_killed(user):
     user.assert_nothing_left()
 
 
+def test_the_scheduler_stands_still(user):
+    job = holding(user, "--node-timeout 6 --scheduler-option worker-ttl=1s", "-N2")
+    user.kill("node01", found(job.log)["scheduler"], "STOP")
+    assert_report(job.wait(70), "node01 while running", "the scheduler stood still for 6 s", "worker-ttl")
+    user.assert_nothing_left()
+
+
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
+@pytest.mark.any_dask
+def test_a_command_that_ends_quietly_as_the_scheduler_dies_is_no_success(user, signal):
+    code = "import distributed, os, signal; pid = distributed.Client().run_on_scheduler(os.getpid)\n"
+    code += f"os.kill(pid, signal.{signal}); os._exit(0)"
+    log = user.up("-N1", ["--", "python", "-c", code]).wait(70)
+    assert_report(log, "node01 while running", f"the scheduler was killed by {signal}")
+
+
 @pytest.mark.parametrize(("node", "signal"), [("node01", "KILL"), ("node03", "KILL"), ("node03", "TERM")])
 @pytest.mark.any_dask
 def test_an_agent_is_killed(user, node, signal):
@@ -278,12 +294,19 @@ def test_a_worker_that_hangs_is_restarted(user):
     user.assert_nothing_left()
 
 
+def test_the_end_of_a_workers_lifetime_is_no_death(user):
+    code = "import distributed, time; c = distributed.Client()\n"
+    code += "while sum(event.get('action') == 'add-worker' for _, event in c.get_events('all')) < 3: time.sleep(0.1)"
+    flags = ["--worker-option=lifetime=2s", "--worker-option=lifetime-restart=true"]
+    assert "restarting" not in user.up("-N1", [*flags, "--", "python", "-c", code]).wait()
+
+
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [
         ("raise ValueError('bad preload')", "ValueError: bad preload"),
         ("__import__('os').abort()", "was killed by SIGABRT while it started"),
-        ("__import__('threading').Timer(1, __import__('os')._exit, [5]).start()", "died 6 times"),
+        ("__import__('threading').Timer(1, __import__('os')._exit, [0]).start()", "died 6 times"),
     ],
 )
 def test_workers_die_over_and_over(user, setup, cause):

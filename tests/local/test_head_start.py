@@ -84,3 +84,16 @@ def test_it_never_runs_if_the_cluster_fails_to_start(tmp_path, setup):
         lambda: all(str(job) not in (one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"])), job
     )
     assert not (tmp_path / "ran").exists() and "ignored SIGTERM" not in done.stderr
+
+
+def test_no_file_of_the_users_runs_ahead(tmp_path):
+    (tmp_path / "sparse.py").write_text("import dask.array\nprint('ran')")  # a name that dask.array tries
+    assert run("up", *SMALL, "--", sys.executable, "sparse.py", cwd=tmp_path).stdout == "ran\n"
+
+
+def test_its_death_ends_the_start(tmp_path):
+    (tmp_path / "job.py").write_text("import dask")
+    kill = "[one.kill() for one in psutil.Process().parent().parent().children() if 'job.py' in one.cmdline()]"
+    (tmp_path / "bad.py").write_text(f"import psutil, time\ndef dask_setup(worker): {kill}; time.sleep(999)")
+    done = run("up", *SMALL, "--worker-option=preload=bad.py", "--", sys.executable, "job.py", status=137, cwd=tmp_path)
+    assert "the command was killed by SIGKILL during its first imports" in done.stderr and "ready" not in done.stderr

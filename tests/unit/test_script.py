@@ -23,15 +23,23 @@ def read(directory, source, command=(sys.executable, "job.py")):
         ("import os\nos.environ['OMP_NUM_THREADS'] = '3'\nimport numpy", ""),
         ("import dask, mine", ""),
         ("from . import dask", ""),
-        ("import secrets, dask", ""),  # the user's own, beside the script
+        ("import dask\nfrom inspect import stack", ""),
         ("import dask\nif", ""),
         ("import dask\0", ""),
         ("", ""),
     ],
 )
 def test_only_imports_that_nothing_can_have_influenced_run_ahead(tmp_path, source, opening):
-    (tmp_path / "secrets.py").touch()
     assert read(tmp_path, source).opening == opening
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "ahead"), [("yaml.py", False), ("dask/__init__.py", False), ("mine.py", True), ("html/a.html", True)]
+)
+def test_a_neighbour_that_shadows_a_module_rules_it_out(tmp_path, neighbour, ahead):
+    (tmp_path / neighbour).parent.mkdir(exist_ok=True)
+    (tmp_path / neighbour).touch()
+    assert bool(read(tmp_path, "import dask").opening) == ahead
 
 
 @pytest.mark.parametrize(
