@@ -11,17 +11,8 @@ from pathlib import Path
 from benchmarks import costs, faults, peers, rendezvous, report, sites
 
 NAMES = (
-    "start-4",
-    "start-8",
-    "merge",
-    "shaped",
-    "security",
-    "files",
-    "idle",
-    "growth",
-    "rendezvous",
-    "faults",
-    "quick",
+    *("start-4", "start-8", "merge", "shaped", "profile", "security"),
+    *("files", "idle", "growth", "rendezvous", "faults", "quick"),
 )
 LAB_ONLY = ("shaped", "faults")
 
@@ -58,6 +49,7 @@ def measure(name, arguments):
             "start-8": lambda: peers.compare(site, repeats, nodes, 8, ["memory"]),
             "merge": lambda: peers.merge(site, repeats, nodes),
             "shaped": lambda: peers.shaped(site, repeats, nodes),
+            "profile": lambda: costs.profile(site, repeats, nodes),
             "security": lambda: costs.security(site, repeats),
             "files": lambda: costs.file_operations(site),
             "idle": lambda: costs.idle(site),

@@ -25,6 +25,14 @@ def security(site, repeats):
     return {name: medians(own) for name, own in runs.items()}
 
 
+def profile(site, repeats, nodes):
+    """Where a start's CPU time and a node's memory go, with 8 workers on each node."""
+    shape = "--device cpu --workers-per-node 8 --threads-per-worker 1 --memory-limit 900MB"
+    script = f"exec daskslurm up {shape} -- python processes.py"
+    runs = [found(site.batch([f"--nodes={nodes}"], script)) for _ in range(repeats)]
+    return {kind: medians([run[kind] for run in runs]) for kind in runs[0]}
+
+
 def file_operations(site):
     """On the second node, outside the kernel's and the node's own file systems."""
     counts = {}

@@ -44,6 +44,15 @@ def _security(results):
     return _table("Security", ["", "MB/s", "ratio", "tasks/s", "ratio"], rows)
 
 
+def _profile(results):
+    total = sum(own["cpu"] for own in results.values())
+    rows = [
+        [kind, own["cpu"], f"{own['cpu'] / total:.0%}", own["memory"] / 2**20 or None]
+        for kind, own in sorted(results.items(), key=lambda item: -item[1]["cpu"])
+    ]
+    return _table("Profile", ["", "CPU on all nodes (s)", "share", "PSS on a worker node (MiB)"], rows)
+
+
 def _rows(results, *names):
     return [[key, *(own[name] for name in names)] for key, own in results.items()]
 
@@ -54,6 +63,7 @@ def tables(results):
         "start-8": lambda own: _peers("8 workers on each node", own),
         "merge": lambda own: _peers("The merge", own),
         "shaped": lambda own: _peers("eth0 at 1 Gbit/s, the peer on Dask's default interface", own),
+        "profile": _profile,
         "security": _security,
         "files": lambda own: _table("File operations of a node", ["workers", "operations"], own.items()),
         "idle": lambda own: _table(
