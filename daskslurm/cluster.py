@@ -148,6 +148,6 @@ def _release(job_id: str, owner: int) -> None:
     with suppress(DaskSlurmError):  # whatever did not stop is cancelled below
         if (now := lookup.find(job_id)).live:
             waiting.stop(now)
-        if not (job := waiting.until_released(job_id, _RELEASE_DEADLINE)) or job.state != "RUNNING":
+        if not (job := waiting.until_released(job_id, _RELEASE_DEADLINE)) or not job.holds_nodes:
             return
     slurm_job.cancel(job_id)

@@ -9,6 +9,8 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.slurm import commands, task
 
 _NO_LIMIT = ("UNLIMITED", "Partition_Limit")
+# Slurm shows these in place of RUNNING, for as long as a signal or a change of size is on its way to the nodes.
+_STILL_RUNNING = ("SIGNALING", "RESIZING")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Job:
     components: tuple[dict[str, Share], ...]  # several in a heterogeneous job
 
     @property
+    def holds_nodes(self) -> bool:
+        return self.state in ("CONFIGURING", "RUNNING", "STOPPED", "SUSPENDED")
+
+    @property
     def shares(self) -> dict[str, Share]:
         return {node: share for component in self.components for node, share in component.items()}
 
@@ -61,12 +67,13 @@ def parse(job_id: str, shown: str) -> Job | None:
     first = blocks[0].partition("\n")[2]  # the line above ends in the job's name, which is free text
     start, end = (_find(rf"\b{name}Time=(\d+)\s", first) for name in ("Start", "End"))
     code, _, killer = _find(r"\sExitCode=(\d+:\d+)", first).partition(":")
+    state = _find(r"JobState=(\S+)", first)
     preempted = bool(_find(r"\bPreemptTime=(\d+)", first))
     ends = preempted or _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT  # or Slurm shows a year from now
     return Job(
         id=job_id,
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
-        state=_find(r"JobState=(\S+)", first),
+        state="RUNNING" if state in _STILL_RUNNING else state,
         reason=_find(r"Reason=(\S+)", first),
         submitted=float(_find(r"\bSubmitTime=(\d+)\s", first) or 0),
         start=float(start) if start else None,

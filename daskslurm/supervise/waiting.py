@@ -104,7 +104,7 @@ def until_released(job_id: str, timeout: float) -> slurm_job.Job | None:
     for pause in store.pauses(first=0.2, longest=5):
         with suppress(DaskSlurmError):  # a busy controller says nothing of the job
             job = slurm_job.describe(job_id)
-            if not job or job.state != "RUNNING":
+            if not job or not job.holds_nodes:
                 break
         if time.monotonic() > give_up:
             break

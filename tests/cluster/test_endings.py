@@ -70,9 +70,17 @@ def test_a_warning_signal_turns_ending_true(user, target):
 
 
 @pytest.mark.any_dask
-def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(user):
+def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user):
     job = user.up("-N2 --exclusive -p spare", COMMAND).expect("holding")
-    user.sbatch("-N4 --exclusive --wrap true")
+    # Until every node has taken the signal, Slurm shows the job as SIGNALING. Make one slow to.
+    slurmd = (lab.directory / "hosts/node02/slurmd.pid").read_text().strip()
+    user.kill("node02", slurmd, "STOP")
+    try:
+        user.sbatch("-N4 --exclusive --wrap true")
+        wait_until(lambda: "pre-empted" in job.log, lambda: job.log)
+        assert job.field("JobState") == "SIGNALING", job.log
+    finally:
+        user.kill("node02", slurmd, "CONT")
     job.expect("ending: True")
     assert "being pre-empted" in job.log
     assert "running" in user.run(f"daskslurm status {job.id}")

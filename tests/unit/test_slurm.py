@@ -60,6 +60,15 @@ def test_a_job_without_a_limit_has_an_end_only_once_it_is_preempted():
     assert job.parse("7", unlimited.replace("PreemptTime=None", "PreemptTime=1540")).end == 1600
 
 
+@pytest.mark.parametrize(
+    ("shown", "state", "holds_nodes"),
+    [("SIGNALING", "RUNNING", True), ("SUSPENDED", "SUSPENDED", True), ("COMPLETING", "COMPLETING", False)],
+)
+def test_states_of_a_job_that_has_started(shown, state, holds_nodes):
+    found = job.parse("7", SHOWN.replace("JobState=RUNNING", f"JobState={shown}"))
+    assert (found.state, found.holds_nodes) == (state, holds_nodes)
+
+
 def test_all_the_cpus_of_a_job():
     environ = {"SLURM_JOB_CPUS_PER_NODE": "1,8(x2)", "SLURM_STEP_NUM_NODES": "3"}
     assert task.job_cpus(environ) == 17 and task.job_cpus(environ | {"SLURM_STEP_NUM_NODES": "2"}) is None
