@@ -1,6 +1,7 @@
 """The job's time limit: warning ahead of it, and telling it from a cancellation."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 
@@ -71,13 +72,14 @@ class Clock:
     async def explain_term(self) -> tuple[int, str] | None:
         """Slurm sends the same TERM for three reasons. None for a pre-emption that still leaves time."""
         now = await self._ask()
-        if now and now.preempted and now.state == "RUNNING" and time.time() < (now.end or 0) - 1:
+        # Without a time limit, Slurm 22.05 shows no end until it has passed.
+        if now and now.preempted and now.state == "RUNNING" and time.time() < (now.end or math.inf) - 1:
             self.warn_for_good("the job is being pre-empted")
             return None
         if now and now.preempted:
             return Status.CANCELLED, "pre-empted"
         # Once a job is ending, Slurm gives that moment as its end, so only the state tells.
         timed_out = (
-            now.state == "TIMEOUT" or now.reason == "TimeLimit" if now else time.time() >= (self._end or 2**62) - 1
+            now.state == "TIMEOUT" or now.reason == "TimeLimit" if now else time.time() >= (self._end or math.inf) - 1
         )
         return (Status.TIME_LIMIT, "the time limit was reached") if timed_out else (Status.CANCELLED, "cancelled")

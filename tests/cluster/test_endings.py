@@ -69,9 +69,10 @@ def test_a_warning_signal_turns_ending_true(user, target):
     assert not job.over and "SIGUSR2 was received" in job.log
 
 
+@pytest.mark.parametrize("limit", ["10", "UNLIMITED"])
 @pytest.mark.any_dask
-def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user):
-    job = user.up("-N2 --exclusive -p spare", COMMAND).expect("holding")
+def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, limit):
+    job = user.up(f"-N2 --exclusive -p spare -t {limit}", COMMAND).expect("holding")
     # Until every node has taken the signal, Slurm shows the job as SIGNALING. Make one slow to.
     slurmd = (lab.directory / "hosts/node02/slurmd.pid").read_text().strip()
     user.kill("node02", slurmd, "STOP")
