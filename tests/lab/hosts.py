@@ -79,11 +79,15 @@ class Host:
             outer = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
             )
-        wait_until(
-            lambda: (self.directory / "up").exists() or outer.poll() is not None,
-            f"{self.name} to boot",
-            pause=0.01,
-        )
+        try:
+            wait_until(
+                lambda: (self.directory / "up").exists() or outer.poll() is not None,
+                f"{self.name} to boot",
+                pause=0.01,
+            )
+        except BaseException:  # its pid is not on record yet, so `halt` could not end it
+            os.killpg(outer.pid, signal.SIGKILL)
+            raise
         if outer.returncode is not None:
             raise RuntimeError(f"{self.name} did not boot: {log.read_text()}")
         (self.directory / "pid").write_text(Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text())
