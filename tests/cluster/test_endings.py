@@ -85,6 +85,7 @@ def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, lim
     job.expect("ending: True")
     assert "being pre-empted" in job.log
     assert "running" in user.run(f"daskslurm status {job.id}")
+    user.run(f"daskslurm down {job.id}")
 
 
 @pytest.mark.any_dask

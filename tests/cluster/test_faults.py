@@ -153,6 +153,7 @@ def test_the_scheduler_is_killed(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.any_dask
 def test_the_scheduler_stands_still(user):
     job = holding(user, "--node-timeout 6 --scheduler-option worker-ttl=1s", "-N2")
     user.kill("node01", found(job.log)["scheduler"], "STOP")
@@ -360,7 +361,7 @@ def test_a_node_is_cut_off_the_fast_network(firewall, user, node):
     user.assert_nothing_left()
 
 
-@pytest.mark.parametrize("fault", ["dead", "cut off"])
+@pytest.mark.parametrize("fault", ["dead", pytest.param("cut off", marks=pytest.mark.any_dask)])
 def test_min_nodes_finishes_without_a_lost_node(firewall, user, halt, fault):
     job = holding(user, "--min-nodes 2 --node-timeout 6", "-N3 --no-kill")
     halt("node03") if fault == "dead" else firewall("node03", "iifname ib0 drop")

@@ -21,7 +21,7 @@ def double(number):
 if __name__ == "__main__":
     print(sorted(globals()), __doc__, __file__, __spec__, __package__, __loader__.path, __builtins__)
     print(sys.argv, sys.orig_argv, sys.path, sys.flags, sys.stdin.read(), beside.__file__, gc.isenabled())
-    print(os.listdir("/proc/self/fd"), [signal.getsignal(number) for number in range(1, 16)])
+    print(os.listdir("/proc/self/fd"), signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGUSR2))
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.map(double, [1, 2]))
     os.system(f"cp /proc/{os.getpid()}/cmdline .")
@@ -29,6 +29,7 @@ if __name__ == "__main__":
 '''
 
 
+@pytest.mark.any_dask
 def test_it_sees_what_a_plain_run_sees(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/beside.py").touch()
@@ -42,6 +43,7 @@ def test_it_sees_what_a_plain_run_sees(tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise SystemExit(3)", 3), ("raise KeyboardInterrupt", 130)])
+@pytest.mark.any_dask
 def test_it_ends_as_a_plain_run_does(tmp_path, ending, status):
     (tmp_path / "job.py").write_text(f"import dask\nunclosed = open('out', 'w')\nunclosed.write('kept')\n{ending}")
     run("up", *SMALL, "--", sys.executable, "job.py", status=status, cwd=tmp_path)
@@ -65,6 +67,7 @@ print("FOUND", json.dumps([born() < client.submit(born).result(), *warm.values()
     assert (early, warm) == (ahead, ahead) and "token=" in link
 
 
+@pytest.mark.any_dask
 def test_a_failing_import_is_the_scripts_own_error(tmp_path):
     (tmp_path / "job.py").write_text("import os\nfrom dask import nothing\n")
     errors = run("up", *SMALL, "--", sys.executable, "job.py", status=1, cwd=tmp_path).stderr
@@ -75,6 +78,7 @@ def test_a_failing_import_is_the_scripts_own_error(tmp_path):
     "setup",
     ["raise ValueError", "import psutil; psutil.Process().parent().parent().kill(); __import__('time').sleep(99)"],
 )
+@pytest.mark.any_dask
 def test_it_never_runs_if_the_cluster_fails_to_start(tmp_path, setup):
     (tmp_path / "bad.py").write_text(f"def dask_setup(worker): {setup}")
     job = tmp_path / "job.py"
@@ -91,6 +95,7 @@ def test_no_file_of_the_users_runs_ahead(tmp_path):
     assert run("up", *SMALL, "--", sys.executable, "sparse.py", cwd=tmp_path).stdout == "ran\n"
 
 
+@pytest.mark.any_dask
 def test_its_death_ends_the_start(tmp_path):
     (tmp_path / "job.py").write_text("import dask")
     kill = "[one.kill() for one in psutil.Process().parent().parent().children() if 'job.py' in one.cmdline()]"

@@ -47,5 +47,6 @@ async def blamed(directory, kind, last_beats):
 
 @pytest.mark.parametrize("kind", ["agent", "pulse"])
 @pytest.mark.parametrize(("last_beats", "culprit"), [({"a": 1, "b": 3}, "head"), ({"a": 1, "b": 999}, "a")])
+@pytest.mark.any_dask
 def test_the_head_is_blamed_only_if_all_fall_silent_about_together(tmp_path, kind, last_beats, culprit):
     assert asyncio.run(blamed(tmp_path, kind, last_beats)) == culprit
