@@ -102,4 +102,5 @@ def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guest
 def test_a_connection_without_an_rdma_lane_is_refused(guests):
     log = finish(guests, submit(guests, "ib.sh true", UCX_TLS="tcp"))
     assert "warning: n[1-2]: UCX_TLS=tcp rules out RDMA" in log and "ready in" not in log
-    assert "failed on n[1-2] while proving connections (exit 69)" in log and "by tcp on eth0, with no RDMA lane" in log
+    assert "failed on n[1-2] while proving connections (exit 69)" in log, log
+    assert "by tcp on eth0, with no RDMA lane" in log
