@@ -48,7 +48,7 @@ def load(spec: Spec) -> None:
 
 @contextmanager
 def _quick_yaml() -> Iterator[None]:
-    """Dask parses its defaults with PyYAML's loader in Python, which takes ten times as long as the one in C."""
+    """Dask parses its defaults with PyYAML's loader in Python, which is slower than the one in C."""
     _require("yaml")
     import yaml
 
