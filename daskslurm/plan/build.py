@@ -7,7 +7,7 @@ from daskslurm.node.facts import NodeFacts
 from daskslurm.plan import checks, modes, sizing
 from daskslurm.plan.model import NodePlan, Plan, Role, Shared, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
-from daskslurm.settings.options import Settings
+from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
 
 THREAD_CAPS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
@@ -45,6 +45,9 @@ def make_plan(
         )
 
     scheduler = mode.scheduler(head, sizing.scheduler_pool(head, settings, mode.ucx))
+    command = _layer(Role({"PYTHONUNBUFFERED": "1"}), wiring(head), mode.command(head), everyone)
+    if mode.ucx and settings.security == "none":
+        command = _with_client_preload(command, "daskslurm.runtime.comm_ucx")
     suffix = "+daskslurm" if settings.security == "auth" else ""
     protocol = "tls" if settings.security == "tls" else f"tcp{suffix}"
     return Plan(
@@ -63,7 +66,7 @@ def make_plan(
         scheduler_role=_layer(
             _process_env(head, head, shapes[head.name]), wiring(head), scheduler, everyone, for_scheduler
         ),
-        command_role=_layer(Role({"PYTHONUNBUFFERED": "1"}), wiring(head), mode.command(head), everyone),
+        command_role=command,
         scheduler_alone=any(role.env or role.config for role in (for_workers, for_scheduler)),
         warnings=_warnings(nodes, mode, settings),
     )
@@ -86,6 +89,15 @@ def _layer(*weakest_first: Role) -> Role:
         config={key: value for role in weakest_first for key, value in role.config.items()},
         options={key: value for role in weakest_first for key, value in role.options.items()},
     )
+
+
+def _with_client_preload(role: Role, module: str) -> Role:
+    modules_key, arguments_key = CLIENT_PRELOAD_KEYS
+    modules, arguments = role.config.get(modules_key) or [], role.config.get(arguments_key)
+    config = {modules_key: [*([modules] if isinstance(modules, str) else modules), module]}
+    if arguments and not isinstance(arguments[0], str):  # a list for each module
+        config[arguments_key] = [*arguments, []]
+    return _layer(role, Role(config=config))
 
 
 def _warnings(nodes: Sequence[NodeFacts], mode: modes.Mode, settings: Settings) -> tuple[str, ...]:

@@ -182,9 +182,10 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         dashboard_path=f"/{prefix.strip('/')}/status".replace("//", "/"),
     )
     if spec.shared.worker_protocol.startswith("ucx"):
-        from distributed_ucxx.ucxx import init_once
+        from daskslurm.runtime import comm_ucx, ucx_requests
 
-        init_once()  # it stalls the scheduler, so do it while the workers start
+        comm_ucx.serve_open_scheme()
+        ucx_requests.start_ucx()  # it stalls the scheduler, so do it while the workers start
 
     # Dask's own watch on workers runs in this loop, and nothing else would notice it stand still.
     if scheduler.worker_ttl:

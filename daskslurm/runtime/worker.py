@@ -26,6 +26,10 @@ class Worker(distributed.Worker):
             os.sched_setaffinity(0, cpus)
         with suppress(OSError):  # short of memory, the kernel should take a worker: it can be restarted
             Path("/proc/self/oom_score_adj").write_text("800")
+        if kwargs.get("protocol") == "ucx":
+            from daskslurm.runtime import comm_ucx
+
+            comm_ucx.serve_open_scheme()
         for name in imports:
             importlib.import_module(name)
         super().__init__(*args, **kwargs)

@@ -7,6 +7,8 @@ from typing import Any
 from daskslurm.settings import kinds
 from daskslurm.settings.kinds import Kind
 
+CLIENT_PRELOAD_KEYS = ("distributed.client.preload", "distributed.client.preload-argv")
+
 
 @dataclass(frozen=True)
 class Option:

@@ -9,7 +9,7 @@ from typing import Any
 from daskslurm import text
 from daskslurm.errors import UsageError
 from daskslurm.settings import dask_names, kinds, sources
-from daskslurm.settings.options import OPTIONS, Settings, key
+from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, OPTIONS, Settings, key
 from daskslurm.settings.sources import Source
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ."
@@ -114,8 +114,11 @@ def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
         if sources.canonical(name).startswith(_PRE_SPAWN) and value is not None
     }
     spill = config.get("temporary-directory")
+    # With security none the plan may add a preload to the command's clients, and must keep these.
+    preloads = {name: config[name] for name in CLIENT_PRELOAD_KEYS if name in config and settings.security == "none"}
     return dataclasses.replace(
         settings,
+        set=settings.set | preloads,
         worker_env={name: early[name] for name in early if name not in settings.env} | settings.worker_env,
         local_directory=settings.local_directory or (kinds.PATH.parse(str(spill)) if spill else None),
     )
