@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import settings
 
-from daskslurm.node.gpus import find_gpus
+from daskslurm.node.nvidia import find_gpus
 from tests.lab import guests, slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)

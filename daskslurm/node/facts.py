@@ -2,11 +2,11 @@
 
 import os
 import resource
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from daskslurm.node import cgroup, gpus, interfaces, rdma, software, spill
+from daskslurm.node import cgroup, interfaces, inventory, rdma, software, spill
 from daskslurm.node.gpus import Gpu
 from daskslurm.node.interfaces import Interface
 from daskslurm.node.rdma import Port
@@ -14,10 +14,11 @@ from daskslurm.node.software import Ucx
 from daskslurm.node.spill import Disk
 from daskslurm.settings.options import Settings
 
-_TELLING_VARIABLES = (
+TELLING_VARIABLES = (
     *("UCX_", "UCXPY_", "DASK_UCX__", "DASK_DISTRIBUTED__UCX__", "DASK_RMM__"),
-    *("LD_LIBRARY_PATH", "CUDA_DEVICE_ORDER", "PYTHONHASHSEED"),
+    *("LD_LIBRARY_PATH", "CUDA_DEVICE_ORDER", "PYTHONHASHSEED", "CUDF_SPILL"),
 )
+_GPUDIRECT_MODULES = ("nvidia_peermem", "nv_peer_mem", "gdrdrv")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class NodeFacts:
     grant: Grant = Grant()
     gpus: tuple[Gpu, ...] = ()
     gpu_problem: str = ""
+    ungranted_gpus: tuple[Gpu, ...] = ()
+    kernel: str = ""
+    kernel_modules: tuple[str, ...] = ()  # of those that GPUDirect may use
     interfaces: tuple[Interface, ...] = ()
     routes: dict[str, str] = field(default_factory=dict)  # the head's address -> ours that leads there
     name_addresses: tuple[str, ...] = ()
@@ -57,28 +61,38 @@ def raise_limits() -> None:
 
 
 def gather(
-    name: str, grant: Grant, settings: Settings, head_addresses: Iterable[str], is_head: bool, thorough: bool
+    name: str,
+    grant: Grant,
+    settings: Settings,
+    job_variables: Mapping[str, str],
+    head_addresses: Iterable[str],
+    is_head: bool,
+    thorough: bool,
 ) -> NodeFacts:
     """Unless `thorough`, skip the search for a UCX that the settings cannot use."""
-    found_gpus, gpu_problem = ([], "") if settings.device == "cpu" else gpus.find_gpus(grant.gpus)
-    may_use_ucx = bool(found_gpus) if settings.mode == "auto" else settings.mode != "tcp"
+    found = inventory.take(settings.device, grant.gpus, os.environ, job_variables)
+    may_use_ucx = bool(found.gpus or found.ungranted) if settings.mode == "auto" else settings.mode != "tcp"
+    versions = software.find_versions()
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return NodeFacts(
         name=name,
         cpus=_cpus(grant),
         memory=_memory(grant),
         grant=grant,
-        gpus=tuple(found_gpus),
-        gpu_problem=gpu_problem,
+        gpus=found.gpus,
+        gpu_problem=found.problem,
+        ungranted_gpus=found.ungranted,
+        kernel=os.uname().release,
+        kernel_modules=tuple(name for name in _GPUDIRECT_MODULES if os.path.isdir(f"/sys/module/{name}")),
         interfaces=tuple(interfaces.find_interfaces()),
         routes={address: source for address in head_addresses if (source := interfaces.source_for(address))},
         name_addresses=tuple(interfaces.own_name_addresses()) if is_head and not settings.local else (),
         ports=tuple(rdma.find_ports()),
-        ucx=software.find_ucx(settings.ucx_prefix) if may_use_ucx or thorough else Ucx(),
+        ucx=software.find_ucx(settings.ucx_prefix, software.oldest_ucx(versions)) if may_use_ucx or thorough else Ucx(),
         memlock=None if memlock == resource.RLIM_INFINITY or os.geteuid() == 0 else memlock,
         disk=spill.find_disk(settings.local_directory),
-        versions=software.find_versions(),
-        variables={name: value for name, value in os.environ.items() if name.startswith(_TELLING_VARIABLES)},
+        versions=versions,
+        variables={name: value for name, value in os.environ.items() if name.startswith(TELLING_VARIABLES)},
     )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import daskslurm
 from daskslurm.node import sysfs
 
-PACKAGES = ("dask", "distributed", "dask_cuda", "distributed_ucxx", "rmm", "bokeh")
+PACKAGES = ("dask", "distributed", "dask_cuda", "distributed_ucxx", "rmm", "cupy", "numba", "bokeh")
 _OLDEST_UCX = (1, 19)
 # The libucx package opens these names, and silently takes its own copy of any that is missing.
 _UCX_LIBRARIES = ("libucp.so", "libuct.so", "libucs.so")
@@ -48,19 +48,24 @@ def find_versions() -> dict[str, str]:
 
 
 def _release(name: str, neighbours: list[str]) -> str:
-    pattern = re.compile(rf"{name}(?:_cu\d+)?-([^-]+)\.dist-info")
+    pattern = re.compile(rf"{name}(?:_cu\w+)?-([^-]+)\.dist-info")
     return next((match[1] for match in map(pattern.fullmatch, neighbours) if match), "unknown")
 
 
-def find_ucx(prefix: str | None) -> Ucx:
+def oldest_ucx(versions: dict[str, str]) -> tuple[int, int]:
+    """The oldest that the installed ucxx accepts."""
+    return (1, 18) if versions.get("distributed_ucxx", "").startswith(("0.49.", "0.50.", "0.51.")) else _OLDEST_UCX
+
+
+def find_ucx(prefix: str | None, oldest: tuple[int, int] = _OLDEST_UCX) -> Ucx:
     if prefix:
-        return _inspect(Path(os.path.expandvars(prefix)))
+        return _inspect(Path(os.path.expandvars(prefix)), oldest)
     program = shutil.which("ucx_info")
     wheel = _package_directory("libucx")
     places = [Path(program).resolve().parent.parent] if program else []
     if not wheel:  # in a conda environment, ucxx is linked to the UCX beside it
         places.append(Path(sys.prefix))
-    found = [_inspect(place) for place in places]
+    found = [_inspect(place, oldest) for place in places]
     if usable := next((ucx for ucx in found if ucx.verbs and not ucx.problem), None):
         return usable
     problem = found[0].problem if program else ""
@@ -74,7 +79,7 @@ def _modules(libraries: Path) -> tuple[str, ...]:
     return tuple(sorted({match[1] for match in matches if match}))
 
 
-def _inspect(prefix: Path) -> Ucx:
+def _inspect(prefix: Path, oldest: tuple[int, int]) -> Ucx:
     for folder in ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu"):
         if any(name.startswith("libucp.so") for name in sysfs.names(prefix / folder)):
             break
@@ -84,8 +89,8 @@ def _inspect(prefix: Path) -> Ucx:
     if missing := [name for name in _UCX_LIBRARIES if not (libraries / name).exists()]:
         return Ucx(problem=f"{libraries} lacks the unversioned {missing[0]}, which UCX's development files add")
     version = _version(prefix)
-    if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_UCX:
-        return Ucx(problem=f"the UCX in {prefix} is {version}, and 1.19 or newer is needed")
+    if version and tuple(map(int, version.split(".")[:2])) < oldest:
+        return Ucx(problem=f"the UCX in {prefix} is {version}, and {oldest[0]}.{oldest[1]} or newer is needed")
     return Ucx(str(libraries), version, _modules(libraries))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from daskslurm import text
 from daskslurm.node.facts import NodeFacts
-from daskslurm.plan import checks, modes, sizing
+from daskslurm.plan import checks, devices, modes, sizing
 from daskslurm.plan.model import NodePlan, Plan, Role, Shared, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
@@ -20,7 +20,7 @@ def make_plan(
 ) -> Plan:
     """`nodes` has the head first. Raises `Refusal`."""
     head = nodes[0]
-    for_each(nodes, lambda node: checks.check_node(node, head, settings))
+    for_each(nodes, lambda node: checks.check_node(node, nodes, settings))
     mode, reason = modes.choose(nodes, settings)
     shapes = for_each(nodes, lambda node: sizing.shape_workers(node, settings, node is head, mode.ucx))
     outward = published(head, network, settings.local)
@@ -28,8 +28,10 @@ def make_plan(
     for_workers = Role(settings.worker_env, settings.worker_set, settings.worker_option)
     for_scheduler = Role(settings.scheduler_env, settings.scheduler_set, settings.scheduler_option)
 
-    def wiring(node: NodeFacts) -> Role:
-        return mode.network(node, network.members[node.name].name)
+    def role(node: NodeFacts, ours: Role, users: Role, pool: int = 0) -> Role:
+        wiring = mode.network(node, network.members[node.name].name)
+        layers = devices.for_everyone(node), wiring, mode.role(node, settings, pool), ours, everyone, users
+        return mode.with_libraries(node, _layer(*layers))
 
     def plan_node(node: NodeFacts) -> NodePlan:
         member = network.members[node.name]
@@ -41,11 +43,11 @@ def make_plan(
             spill_parent=node.disk.path,
             ucx_libraries=node.ucx.libraries if mode.ucx else "",
             workers=shapes[node.name],
-            worker_role=_layer(base, wiring(node), mode.worker(node), everyone, for_workers),
+            worker_role=role(node, _layer(base, devices.for_workers(node, settings)), for_workers),
         )
 
-    scheduler = mode.scheduler(head, sizing.scheduler_pool(head, settings, mode.ucx))
-    command = _layer(Role({"PYTHONUNBUFFERED": "1"}), wiring(head), mode.command(head), everyone)
+    scheduler = _layer(_process_env(head, head, shapes[head.name]), devices.for_scheduler(head))
+    command = role(head, Role({"PYTHONUNBUFFERED": "1"}), Role())
     if mode.ucx and settings.security == "none":
         command = _with_client_preload(command, "daskslurm.runtime.comm_ucx")
     suffix = "+daskslurm" if settings.security == "auth" else ""
@@ -63,11 +65,9 @@ def make_plan(
         reason=reason,
         network=str(network),
         nodes=for_each(nodes, plan_node),
-        scheduler_role=_layer(
-            _process_env(head, head, shapes[head.name]), wiring(head), scheduler, everyone, for_scheduler
-        ),
+        scheduler_role=role(head, scheduler, for_scheduler, sizing.scheduler_pool(head, settings, mode.ucx)),
         command_role=command,
-        scheduler_alone=any(role.env or role.config for role in (for_workers, for_scheduler)),
+        scheduler_alone=any(users.env or users.config for users in (for_workers, for_scheduler)),
         warnings=_warnings(nodes, mode, settings),
     )
 

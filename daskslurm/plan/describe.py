@@ -16,9 +16,13 @@ def workers(node: NodePlan) -> str:
     threads = _span([worker.threads for worker in node.workers], str)
     each = [f"{threads} thread{'s' * (threads != '1')}", _span([worker.memory for worker in node.workers])]
     gpus = [worker.gpu for worker in node.workers if worker.gpu]
+    if gpus and gpus[0].plain:
+        return f"{text.count(len(gpus), 'plain GPU worker')} ({', '.join(each)})"
     if gpus:
         pools = [gpu.pool for gpu in gpus]
         each.append(f"RMM pool {_span(pools)}" if any(pools) else "no RMM pool")
+        if any(gpu.pool_maximum for gpu in gpus):
+            each.append(f"at most {_span([gpu.pool_maximum for gpu in gpus])}")
         if any(gpu.spill_at for gpu in gpus):
             each.append(f"GPU spills at {_span([gpu.spill_at for gpu in gpus])}")
     return f"{text.count(len(node.workers), 'GPU worker' if gpus else 'worker')} ({', '.join(each)})"

@@ -1,6 +1,5 @@
 """What `doctor` concludes from the nodes' facts."""
 
-import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,19 +7,23 @@ from dataclasses import replace
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
+from daskslurm.node.gpus import NVIDIA
 from daskslurm.plan import build, describe
 from daskslurm.plan.network import Network
 from daskslurm.settings.options import OPTIONS, Settings
-
-_SLOW = 0.5  # of the median link
 
 
 def _gpus(node: NodeFacts) -> str:
     if node.gpu_problem:
         return f"no answer ({node.gpu_problem})"
+    if node.ungranted_gpus:
+        return f"none of the {len(node.ungranted_gpus)} here"
     kinds = Counter(f"{gpu.model} ({text.size(gpu.memory)})" for gpu in node.gpus)
     linked = "NVLink" if any(gpu.nvlink for gpu in node.gpus) else "no NVLink"
-    return ", ".join([*(f"{number} x {kind}" for kind, number in kinds.items()), linked]) if kinds else "none"
+    parts = [f"{number} x {kind}" for kind, number in kinds.items()]
+    if any(gpu.vendor == NVIDIA for gpu in node.gpus):
+        parts.append(linked)
+    return ", ".join(parts) if kinds else "none"
 
 
 def _interfaces(node: NodeFacts) -> str:
@@ -106,17 +109,3 @@ def modes(
         }
 
     return {mode: verdict(mode) for mode in OPTIONS["mode"].kind.choices}
-
-
-def links(rates: dict[str, dict[str, float]]) -> list[dict[str, object]]:
-    flat = [(source, target, rate) for source, targets in rates.items() for target, rate in targets.items()]
-    usual = statistics.median_high(rate for _, _, rate in flat) if flat else 0
-    return [
-        {
-            "from": source,
-            "to": target,
-            "bytes_per_second": round(rate),
-            "slow": not rate or rate < _SLOW * usual,
-        }
-        for source, target, rate in flat
-    ]

@@ -47,11 +47,15 @@ class Role:
 
 @dataclass(frozen=True)
 class GpuShape:
-    visible: str  # the worker's own GPU first, then the node's others
+    id: str
     uuid: str
+    vendor: str
     cpus: tuple[int, ...]
-    pool: int
-    spill_at: int
+    env: dict[str, str]  # shows the worker its own GPU, and after it any that it must reach
+    plain: bool = False  # an ordinary worker, not dask-cuda's
+    pool: int = 0
+    pool_maximum: int = 0  # 0 is none
+    spill_at: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ class WorkerShape:
     threads: int
     memory: int
     gpu: GpuShape | None = None
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether it is dask-cuda's."""
+        return self.gpu is not None and not self.gpu.plain
 
 
 @dataclass(frozen=True)

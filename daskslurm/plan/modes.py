@@ -3,29 +3,30 @@
 No mode maps GPUs to NICs. UCX picks the nearest one itself, once a CUDA context exists.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
+from daskslurm.plan import ucx_variables
+from daskslurm.plan.devices import INSTALL_RAPIDS, cuda_workers
 from daskslurm.plan.model import Refusal, Role, for_each
 from daskslurm.settings.options import Settings
 
 # A worker pins about 116 MB. Below its need UCX hangs or fails; it never falls back to TCP.
 LEAST_MEMLOCK = 256 * 2**20
-INSTALL_RAPIDS = "install daskslurm[cu12] or daskslurm[cu13]"
+# Management networks offer RoCE too, at up to 25 Gbit/s.
+_LEAST_ROCE_RATE = 40
 _VERBS_FIX = (
     "load your site's UCX module (1.19 or newer), or install conda-forge's `ucx`, "
     "and put it on PATH or pass --ucx-prefix"
 )
-# Without the first two, an idle UCX process spins on most of a core.
-_UCX_ENV = {
-    "UCXPY_PROGRESS_MODE": "thread",
-    "UCXPY_ENABLE_PYTHON_FUTURE": "1",
-    "UCX_WARN_UNUSED_ENV_VARS": "n",
-}
+CUDA_FIX = "use a UCX built with CUDA (`ucx_info -d` lists cuda_copy), unset UCX_TLS and UCX_MODULES, or use --mode tcp"
+# The loader searches these anyway. On LD_LIBRARY_PATH they would hide the site's and the wheels' other libraries.
+_SYSTEM_LIBRARIES = re.compile(r"(/usr)?/lib(64|/\w+-linux-gnu)?")
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ class Mode:
     needs_gpu: bool = False
 
     def check(self, nodes: Sequence[NodeFacts], settings: Settings) -> None:
-        if self.needs_gpu and not any(node.gpus for node in nodes):
-            error = DaskSlurmError(f"mode {self.name} needs a GPU", "ask Slurm for --gpus-per-node, or use --mode tcp")
+        if self.needs_gpu and not any(cuda_workers(node, settings) for node in nodes):
+            fix = "ask Slurm for --gpus-per-node, pass --device gpu, or use --mode tcp"
+            error = DaskSlurmError(f"mode {self.name} needs a GPU", fix)
             raise Refusal(dict.fromkeys((node.name for node in nodes), error))
         if self.ucx:
             for_each(nodes, lambda node: self._check_node(node, settings, node is nodes[0]))
@@ -59,7 +61,13 @@ class Mode:
         if self.rdma and node.memlock is not None and node.memlock < LEAST_MEMLOCK:
             cause = f"the memlock limit is {text.size(node.memlock)}, and RDMA needs {text.size(LEAST_MEMLOCK)}"
             raise DaskSlurmError(cause, "ask your administrators to start slurmd with LimitMEMLOCK=infinity")
-        if is_head and node.gpus and node.gpus[0].exclusive:
+        if not cuda_workers(node, settings):
+            return
+        if node.ucx.libraries and "cuda" not in node.ucx.modules:
+            raise DaskSlurmError(f"the UCX in {node.ucx.libraries} is built without CUDA", CUDA_FIX)
+        if self.needs_gpu and settings.worker_option.get("rmm_managed_memory"):
+            raise DaskSlurmError("NVLink cannot move managed memory", "leave out rmm_managed_memory, or use --mode tcp")
+        if is_head and node.gpus[0].exclusive:
             cause = "the GPUs are in exclusive-process mode, and under UCX the scheduler shares one with a worker"
             raise DaskSlurmError(cause, "ask for GPUs in the default compute mode, or use --mode tcp")
 
@@ -70,32 +78,29 @@ class Mode:
             return Role()
         return Role({"UCX_NET_DEVICES": interface.partition(":")[0]})
 
-    def scheduler(self, node: NodeFacts, pool: int) -> Role:
-        visible = node.gpus[0].id if self.ucx and node.gpus else ""
-        role = self._role(node, pool)
-        return Role(role.env | ({"CUDA_VISIBLE_DEVICES": visible} if node.gpus else {}), role.config)
-
-    def worker(self, node: NodeFacts) -> Role:
-        # A pool in the config would be allocated by every process that starts UCX, on its first GPU.
-        return self._role(node, pool=0)
-
-    def command(self, node: NodeFacts) -> Role:
-        return self._role(node, pool=0)
-
-    def _role(self, node: NodeFacts, pool: int) -> Role:
-        # NVML, and so Slurm and dask-cuda, number GPUs by bus; CUDA by default puts the fastest first.
-        defaults = ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if node.gpus else {}) | (_UCX_ENV if self.ucx else {})
-        env = {name: value for name, value in defaults.items() if name not in node.variables}
+    def role(self, node: NodeFacts, settings: Settings, pool: int = 0) -> Role:
+        """Only the scheduler may be given a `pool`: every process that starts UCX allocates the one in its config."""
         if not self.ucx:
-            return Role(env)
+            return Role()
+        defaults = {"UCX_WARN_UNUSED_ENV_VARS": "n"}
+        if ucx_variables.of_workers(node, settings).get("UCXPY_PROGRESS_MODE", "thread").startswith("thread"):
+            # Without these, an idle UCX process spins on most of a core.
+            defaults |= {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
+        env = {name: value for name, value in defaults.items() if name not in node.variables}
         if node.ucx.libraries:
-            search = [node.ucx.libraries, node.variables.get("LD_LIBRARY_PATH")]
-            env["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
             env["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] = "true"
-        config: dict[str, Any] = {f"distributed-ucxx.{name}": True for name in self.transports if node.gpus}
-        config["distributed-ucxx.create-cuda-context"] = bool(node.gpus)
+        cuda = cuda_workers(node, settings)
+        config: dict[str, Any] = {f"distributed-ucxx.{name}": True for name in self.transports if cuda}
+        config["distributed-ucxx.create-cuda-context"] = cuda
         config["distributed-ucxx.rmm.pool-size"] = pool or None
         return Role(env, config)
+
+    def with_libraries(self, node: NodeFacts, role: Role) -> Role:
+        """Puts the chosen UCX first on whatever library path the role has."""
+        if not self.ucx or not node.ucx.libraries or _SYSTEM_LIBRARIES.fullmatch(node.ucx.libraries):
+            return role
+        search = [node.ucx.libraries, (node.variables | role.env).get("LD_LIBRARY_PATH")]
+        return replace(role, env=role.env | {"LD_LIBRARY_PATH": ":".join(filter(None, search))})
 
 
 MODES = {
@@ -116,14 +121,30 @@ def choose(nodes: Sequence[NodeFacts], settings: Settings) -> tuple[Mode, str]:
         return MODES[settings.mode], ""
     if settings.security == "tls":
         return MODES["tcp"], "TLS does not cover UCX"
+    if settings.device == "gpu-plain":
+        return MODES["tcp"], "plain workers send host memory"
     if without := [node.name for node in nodes if not node.gpus]:
         return MODES["tcp"], "no GPU workers" + (f" on {text.hosts(without)}" if len(without) < len(nodes) else "")
-    if not (obstacle := _obstacle(MODES["ib"], nodes, settings)):
+    obstacle = _obstacle(MODES["ib"], nodes, settings)
+    if not obstacle and (slow := text.fold(_without_fast_port(nodes, settings))):
+        obstacle = ": ".join(slow[0])
+    if not obstacle:
         return MODES["ib"], "every node has GPUs and can do RDMA"
     linked = len(nodes) == 1 and sum(gpu.nvlink for gpu in nodes[0].gpus) > 1
     if linked and not _obstacle(MODES["nvlink"], nodes, settings):
         return MODES["nvlink"], "one node with linked GPUs"
     return MODES["tcp"], f"ib is not possible on {obstacle}"
+
+
+def _without_fast_port(nodes: Sequence[NodeFacts], settings: Settings) -> dict[str, str]:
+    found = {}
+    for node in nodes:
+        ports = ucx_variables.usable_ports(node, settings)
+        if not ports:
+            found[node.name] = "UCX_NET_DEVICES leaves no active RDMA port"
+        elif all(port.link_layer == "Ethernet" and port.rate < _LEAST_ROCE_RATE for port in ports):
+            found[node.name] = f"RoCE at {max(port.rate for port in ports):g} Gb/s may be only a management network"
+    return found
 
 
 def _obstacle(mode: Mode, nodes: Sequence[NodeFacts], settings: Settings) -> str:

@@ -5,13 +5,15 @@ import math
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
-from daskslurm.node.gpus import Gpu
+from daskslurm.node.gpus import Gpu, showing
+from daskslurm.plan.devices import cuda_workers
 from daskslurm.plan.model import GpuShape, WorkerShape
 from daskslurm.settings.options import Settings
 
 MIB, GIB = 2**20, 2**30
 SCHEDULER_POOL = 10**9
 DEFAULT_POOL = 0.7
+_RMM_ALIGNMENT = 256
 _COMFORTABLE_WORKER = 512 * MIB
 # With pandas loaded a worker holds about this much before its first task, and its nanny would kill it.
 _SMALLEST_WORKER = 200 * MIB
@@ -95,20 +97,41 @@ def _of_gpu(share: float, gpu: Gpu, flag: str) -> int:
 
 
 def scheduler_pool(head: NodeFacts, settings: Settings, ucx: bool) -> int:
-    return SCHEDULER_POOL if ucx and head.gpus and settings.rmm_pool_size != 0 else 0
+    return SCHEDULER_POOL if ucx and cuda_workers(head, settings) and settings.rmm_pool_size != 0 else 0
+
+
+def _kept_from_pool(gpu: Gpu) -> int:
+    """A pool never shrinks. CUDA contexts, NCCL, cuBLAS and the command allocate outside it."""
+    return min(max(gpu.memory // 10, 2 * GIB), gpu.memory * 15 // 100)
 
 
 def _shape_gpu(node: NodeFacts, index: int, settings: Settings, is_head: bool, ucx: bool) -> GpuShape:
     gpu = node.gpus[index]
+    if not cuda_workers(node, settings):
+        return GpuShape(gpu.id, gpu.uuid, gpu.vendor, gpu.cpus, showing(gpu.vendor, [gpu.id]), plain=True)
     share = settings.rmm_pool_size
     pool = _of_gpu(DEFAULT_POOL * ucx if share is None else share, gpu, "--rmm-pool-size")
-    spill_at = _of_gpu(settings.device_memory_limit, gpu, "--device-memory-limit")
+    spill_at = _of_gpu(settings.device_memory_limit, gpu, "--device-memory-limit") if gpu.memory else 0
+    maximum = gpu.memory - _kept_from_pool(gpu)
     if is_head and index == 0 and gpu.memory and (taken := scheduler_pool(node, settings, ucx)):
         pool = min(pool, max(pool, int(DEFAULT_POOL * gpu.memory)) - taken)
         spill_at = min(spill_at, max(spill_at - taken, gpu.memory // 2))
+        maximum = max(maximum - taken, 0)
         if pool <= 0:
             cause = f"a GPU of {text.size(gpu.memory)} cannot hold the scheduler's RMM pool and a worker's"
             raise DaskSlurmError(cause, "pass --rmm-pool-size 0")
-    rotated = node.gpus[index:] + node.gpus[:index]
-    # RMM wants a multiple of 256 bytes.
-    return GpuShape(",".join(one.id for one in rotated), gpu.uuid, gpu.cpus, pool // 256 * 256, spill_at)
+    # Managed memory is meant to outgrow the GPU.
+    limited = pool and gpu.memory and not settings.worker_option.get("rmm_managed_memory")
+    # Where the user has asked for more, a pool must still reach the size at which its worker spills.
+    maximum = max(maximum, pool, min(spill_at + gpu.memory // 20, gpu.memory)) if limited else 0
+    rotated = node.gpus[index:] + node.gpus[:index]  # CUDA IPC needs the others in view
+    return GpuShape(
+        id=gpu.id,
+        uuid=gpu.uuid,
+        vendor=gpu.vendor,
+        cpus=gpu.cpus,
+        env=showing(gpu.vendor, [one.id for one in rotated]),
+        pool=pool // _RMM_ALIGNMENT * _RMM_ALIGNMENT,
+        pool_maximum=maximum // _RMM_ALIGNMENT * _RMM_ALIGNMENT,
+        spill_at=spill_at,
+    )

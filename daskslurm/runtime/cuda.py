@@ -27,17 +27,16 @@ def make_nanny(nanny_class: type[N], scheduler: str, gpu: GpuShape, options: dic
         keyword: dask.config.get(f"distributed-ucxx.{key}", None) for key, keyword in _TRANSPORTS.items()
     }
     defaults |= {"rmm_pool_size": gpu.pool or None, "device_memory_limit": gpu.spill_at or None}
+    defaults["rmm_maximum_pool_size"] = gpu.pool_maximum or None
     if gpu.pool and find_spec("cupy"):
         defaults["rmm_allocator_external_lib_list"] = ["cupy"]
     if isinstance(resources := options.get("resources"), dict):
         options = options | {"resources": " ".join(f"{name}={amount}" for name, amount in resources.items())}
     dask_cuda.cuda_worker.Nanny = nanny_class
-    os.environ["CUDA_VISIBLE_DEVICES"] = gpu.visible.partition(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu.id
     nanny: N = dask_cuda.cuda_worker.CUDAWorker(scheduler, **(defaults | options)).nannies[0]
-    nanny.env["CUDA_VISIBLE_DEVICES"] = gpu.visible  # CUDA IPC needs the other GPUs in view
     nanny.env["RAPIDS_NO_INITIALIZE"] = "True"
     # dask-cuda's affinity takes no notice of the CPUs that the job holds.
     plugins = [plugin for plugin in nanny.worker_kwargs["plugins"] if not isinstance(plugin, CPUAffinity)]
     nanny.worker_kwargs["plugins"] = plugins
-    nanny.worker_kwargs["cpus"] = gpu.cpus
     return nanny

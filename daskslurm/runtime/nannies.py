@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -47,6 +48,8 @@ class Nanny(distributed.Nanny):
         self._deaths: deque[float] = deque(maxlen=MOST_DEATHS + 1)
         self._dismissed = self._cut_off = False
         self._last_pid: int | None = None
+        self.started_at = self.ended_at = 0.0
+        self.make_room: Callable[[Nanny], Awaitable[None]] | None = None  # on its GPU, before a restart
         self.handlers["daskslurm_retiring"] = self._retiring
 
     def _retiring(self) -> None:
@@ -56,6 +59,12 @@ class Nanny(distributed.Nanny):
         self._dismissed = self.is_alive()
         await super().kill(timeout, reason)
 
+    async def replace(self, why: str) -> None:
+        """Stop a healthy worker. Dask starts another in its place."""
+        self.agent.send("restarted", worker=self.name, how=why, code=0)
+        with suppress(TimeoutError):  # it has been sent SIGKILL by then
+            await self.kill(reason="daskslurm-replace")
+
     def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
         # Dask would leave the node without this worker for good, and tell nobody.
         self._cut_off = "connection-broken" in reason
@@ -64,6 +73,12 @@ class Nanny(distributed.Nanny):
 
     async def instantiate(self) -> DaskStatus:
         try:
+            if self.make_room and self.ended_at:
+                await self.make_room(self)
+                if self.status != DaskStatus.running:  # the cluster has stopped meanwhile
+                    return self.status
+            if not self.is_alive():
+                self.started_at = time.monotonic()
             status = await super().instantiate()
         except Exception as error:
             self._give_up(error)
@@ -76,6 +91,7 @@ class Nanny(distributed.Nanny):
             self.broken.set_exception(error)
 
     def _on_worker_exit_sync(self, exitcode: int) -> None:
+        self.ended_at = time.monotonic()
         dismissed, self._dismissed = self._dismissed, False
         at_work = self.status in (DaskStatus.running, DaskStatus.starting, DaskStatus.init)
         if at_work and not dismissed:
@@ -140,12 +156,15 @@ def _make(shape: WorkerShape, scheduler: str, spec: Spec, security: Security) ->
     options = {"nthreads": shape.threads, "memory_limit": shape.memory, "dashboard": False} | options
     options |= {"name": shape.name, "host": spec.node.address, "protocol": spec.shared.protocol}
     options |= {"local_directory": spec.spill, "security": security, "worker_class": Worker}
-    if shape.gpu:
+    if shape.gpu and shape.is_cuda:
         from daskslurm.runtime import cuda
 
         nanny = cuda.make_nanny(Nanny, scheduler, shape.gpu, options)
     else:
         nanny = Nanny(scheduler, **options)
+    if shape.gpu:
+        nanny.env.update(shape.gpu.env)
+        nanny.worker_kwargs["cpus"] = shape.gpu.cpus
     # The nanny itself stays on TCP: it needs no speed, and under UCX it would take a CUDA context.
     nanny.worker_kwargs["protocol"] = spec.shared.worker_protocol
     nanny.worker_kwargs["serve_http"] = not spec.token
@@ -159,7 +178,7 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
         for module in (distributed.nanny, distributed.process):
             module.get_mp_context = lambda: context  # type: ignore[attr-defined]
     distributed.nanny.WorkerProcess._init_msg_interval = 0.01
-    if any(shape.gpu for shape in spec.node.workers):
+    if any(shape.is_cuda for shape in spec.node.workers):
         import daskslurm.runtime.cuda  # noqa: F401  # slow, so done while the scheduler starts
     message = await agent.receive()
     if not message or message["kind"] != "join":
@@ -167,6 +186,13 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
     Nanny.agent = agent
     Nanny.broken = asyncio.get_running_loop().create_future()
     nannies = [_make(shape, message["address"], spec, security) for shape in spec.node.workers]
+    shapes = dict(zip(nannies, spec.node.workers, strict=True))
+    if pooled := {nanny: shape.gpu for nanny, shape in shapes.items() if shape.gpu and shape.gpu.pool}:
+        from daskslurm.runtime.pools import Pools
+
+        pools = Pools(pooled, shared_by_ipc=spec.shared.worker_protocol.startswith("ucx"))
+        for nanny in pooled:
+            nanny.make_room = pools.make_room
     usage = Usage(nannies)
 
     async def work() -> None:

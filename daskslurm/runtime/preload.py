@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ _LATE = (
 
 
 def load(spec: Spec) -> None:
-    has_gpus = any(worker.gpu for worker in spec.node.workers)
+    has_gpus = any(worker.is_cuda for worker in spec.node.workers)
     if not has_gpus:
         sys.modules["rmm"] = None  # type: ignore[assignment]  # distributed imports it, for GPU metrics alone
     with _quick_yaml():
@@ -103,6 +104,8 @@ def loaded_library(name: str) -> str | None:
 def _started_device() -> str | None:
     if "ucxx" in sys.modules:
         return "UCX"
+    if any(os.path.realpath(file) == "/dev/kfd" for file in Path("/proc/self/fd").iterdir()):
+        return "ROCm"
     if driver := loaded_library("libcuda.so"):
         status = ctypes.CDLL(driver).cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
         return "CUDA" if status != _CUDA_NOT_INITIALIZED else None

@@ -30,6 +30,8 @@ class _Endpoint(ctypes.Structure):
 
 def find_lanes(comm: Any) -> dict[str, Any]:
     """Empty lanes mean that UCX cannot tell."""
+    if not comm.peer_address.startswith("ucx"):
+        return {}
     library = loaded_library("libucp.so") or loaded_library("libucp-")
     lanes = (_Lane * _MOST_LANES)()
     endpoint = _Endpoint(_FIELD_TRANSPORTS, b"", lanes, _MOST_LANES, ctypes.sizeof(_Lane))
@@ -42,6 +44,12 @@ def find_lanes(comm: Any) -> dict[str, Any]:
     # The connection manager's lane carries no data, and names no device.
     pairs = [(lane.transport.decode(), (lane.device or b"").decode()) for lane in used[1:] if lane.transport]
     return {"library": library or "", "lanes": pairs}
+
+
+def ucx_has_cuda() -> bool:
+    import ucxx
+
+    return bool(ucxx.core._get_ctx().context.cuda_support)
 
 
 def find_gpu() -> dict[str, Any]:

@@ -10,7 +10,7 @@ from distributed.security import Security
 
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.link import Link
-from daskslurm.runtime import nannies
+from daskslurm.runtime import mig, nannies
 from daskslurm.runtime.spec import SCHEDULER, Spec
 
 
@@ -20,6 +20,7 @@ def run(role: str, spec: Spec, server: socket.socket) -> int:
     os.environ.clear()
     os.environ.update(child.environ)
     dask.config.refresh()
+    mig.answer_for_whole_gpus()
     # Not asyncio.run: on its way out it waits for every task, and a stuck comm would hold the node.
     return asyncio.new_event_loop().run_until_complete(_serve(role, spec, server))
 

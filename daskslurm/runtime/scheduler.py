@@ -13,12 +13,12 @@ from daskslurm import text
 from daskslurm.errors import Status
 from daskslurm.link import Link, Message
 from daskslurm.runtime import dashboard
+from daskslurm.runtime.scheduler_checks import Checks
 from daskslurm.runtime.spec import SCHEDULER, Spec
 from daskslurm.runtime.strict import StrictPreloads
 
 # Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
 _HOST_SERIALIZERS = ["dask", "pickle", "error"]
-_BANDWIDTH_SECONDS = 1.0
 _WORKERS_FIRST, _CLOSE_DEADLINE = 0.5, 2.0
 
 
@@ -65,6 +65,7 @@ class Service:
         self._scheduler = scheduler
         self._spec = spec
         self._agent = agent
+        self._checks = Checks(scheduler, spec.patience)
         self._tasks: set[asyncio.Task[None]] = set()
         self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
         self._most_on_disk = 0
@@ -85,12 +86,9 @@ class Service:
         scheduler = self._scheduler
         match message["kind"]:
             case "verify":
-                found = await asyncio.gather(*(self._probe(**probe) for probe in message["probes"]))
-                self._agent.send("verified", findings=found)
+                self._agent.send("verified", findings=await self._checks.verify(message["probes"]))
             case "measure":
-                # One pair at a time: together they would share links, and a slow one would slow its neighbour.
-                rates = [await self._bandwidth(*pair) for pair in message["pairs"]]
-                self._agent.send("measured", rates=rates)
+                self._agent.send("measured", links=await self._checks.measure(message["links"]))
             case "ready":
                 if message["serving"]:  # a command may be busy with work of its own
                     scheduler.idle_since, scheduler.idle_timeout = (
@@ -109,26 +107,6 @@ class Service:
                     memory_used=sum(worker.metrics.get("memory", 0) for worker in workers),
                     memory_limit=sum(worker.memory_limit for worker in workers),
                 )
-
-    async def _probe(self, worker: str, peer: str | None, gpu: bool) -> dict[str, Any]:
-        aliases, patience = self._scheduler.aliases, self._spec.patience
-        names = {"worker": worker, "peer": peer}
-        try:
-            async with asyncio.timeout(patience + 5):
-                handle = self._scheduler.rpc(aliases[worker])
-                found = await handle.daskslurm_probe(peer=peer and aliases[peer], gpu=gpu, patience=patience)
-        except (OSError, KeyError) as error:
-            return names | {"silent": str(error) or "no answer"}
-        return names | dict(found)
-
-    async def _bandwidth(self, worker: str, peer: str) -> float:
-        aliases = self._scheduler.aliases
-        request = self._scheduler.rpc(aliases[worker]).daskslurm_bandwidth
-        try:
-            rate = request(peer=aliases[peer], seconds=_BANDWIDTH_SECONDS)
-            return float(await asyncio.wait_for(rate, self._spec.patience))
-        except OSError:
-            return 0.0
 
     async def _watch(self) -> None:
         scheduler, starved = self._scheduler, 0

@@ -1,21 +1,17 @@
 """Dask's worker, with its HTTP port shut and with handlers for the checks before "ready"."""
 
-import asyncio
 import importlib
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import distributed
-from distributed.protocol.serialize import to_serialize
 
-from daskslurm.runtime import probes
+from daskslurm.runtime import mig
 from daskslurm.runtime.strict import StrictPreloads
-
-_BLOCK = 4 * 2**20
+from daskslurm.runtime.worker_checks import Checks
 
 
 class Worker(distributed.Worker):
@@ -26,6 +22,7 @@ class Worker(distributed.Worker):
             os.sched_setaffinity(0, cpus)
         with suppress(OSError):  # short of memory, the kernel should take a worker: it can be restarted
             Path("/proc/self/oom_score_adj").write_text("800")
+        mig.answer_for_whole_gpus()
         if kwargs.get("protocol") == "ucx":
             from daskslurm.runtime import comm_ucx
 
@@ -35,9 +32,7 @@ class Worker(distributed.Worker):
         super().__init__(*args, **kwargs)
         self.preloads = StrictPreloads(self.preloads)
         self._serve_http = serve_http
-        self.handlers.update(
-            daskslurm_probe=self._probe, daskslurm_bandwidth=self._bandwidth, daskslurm_sink=self._sink
-        )
+        self.handlers.update(Checks(self).handlers())
 
     def start_http_server(self, routes: Any, dashboard_address: Any, *args: Any, **kwargs: Any) -> None:
         if self._serve_http:
@@ -51,32 +46,3 @@ class Worker(distributed.Worker):
         if self.nanny:
             await self.rpc(str(self.nanny)).daskslurm_retiring()
         await super().close_gracefully(restart, reason)
-
-    async def _probe(self, peer: str | None, gpu: bool, patience: float) -> dict[str, Any]:
-        found = probes.find_gpu() if gpu else {}
-        if not peer:
-            return found
-        try:
-            async with asyncio.timeout(patience):
-                comm = await self.rpc.connect(peer)
-                try:
-                    await comm.write({"op": "identity", "reply": True})
-                    await comm.read()
-                    return found | (probes.find_lanes(comm) if peer.startswith("ucx") else {})
-                finally:
-                    self.rpc.reuse(peer, comm)
-        except OSError as error:
-            return found | {"unreachable": str(error) or "no answer"}
-
-    async def _bandwidth(self, peer: str, seconds: float) -> float:
-        """Bytes per second to `peer`. The data is random, so compression cannot flatter the link."""
-        block = to_serialize(os.urandom(_BLOCK))
-        await self.rpc(peer).daskslurm_sink(data=b"")
-        sent, start = 0, time.monotonic()
-        while time.monotonic() - start < seconds:
-            await self.rpc(peer).daskslurm_sink(data=block)
-            sent += _BLOCK
-        return sent / (time.monotonic() - start)
-
-    def _sink(self, data: bytes) -> int:
-        return len(data)

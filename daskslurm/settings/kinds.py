@@ -43,7 +43,7 @@ def _boolean(value: object) -> bool:
 
 def choice(*names: str, true: str = "", false: str = "") -> Kind:
     def parse(value: object) -> str:
-        word = _word(value)
+        word = _word(value).replace("_", "-")
         if word in names:
             return word
         if true and word in _TRUE + _FALSE:

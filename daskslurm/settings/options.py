@@ -35,7 +35,9 @@ def _directive(kind: Kind, help: str, short: str = "") -> Any:
 class Settings:
     mode: str = _option("auto", kinds.choice("auto", "tcp", "ucx", "nvlink", "ib"), "How workers talk.")
     device: str = _option(
-        "auto", kinds.choice("auto", "cpu", "gpu"), "Kind of worker; auto is one per GPU, if there are any."
+        "auto",
+        kinds.choice("auto", "cpu", "gpu", "gpu-plain"),
+        "Kind of worker: gpu is dask-cuda's, and gpu-plain an ordinary one per GPU; auto is gpu if the job has any.",
     )
     workers_per_node: int | None = _option(None, kinds.whole(1), "Workers on each node.", "from its share")
     threads_per_worker: int | None = _option(None, kinds.whole(1), "Threads of a worker.", "from its share")

@@ -97,8 +97,9 @@ def _merge(weakest_first: list[Source]) -> dict[str, Any]:
 def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
     """Check the settings against each other, and take over what Dask's own config says of our business."""
     config = {sources.canonical(name): value for name, value in dask_config.items()}
-    if settings.mode == "nvlink" and settings.device == "cpu":
-        raise UsageError("mode nvlink needs GPU workers, but device is cpu", "use --mode ucx or --device auto")
+    if settings.mode == "nvlink" and settings.device in ("cpu", "gpu-plain"):
+        cause = f"mode nvlink needs dask-cuda's GPU workers, but device is {settings.device}"
+        raise UsageError(cause, "use --mode tcp or --device auto")
     if settings.security == "tls":
         if settings.mode not in ("auto", "tcp"):
             cause = f"security tls cannot be used in mode {settings.mode}: UCX would ignore it"

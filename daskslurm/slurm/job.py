@@ -11,6 +11,8 @@ from daskslurm.slurm import commands, task
 _NO_LIMIT = ("UNLIMITED", "Partition_Limit")
 # Slurm shows these in place of RUNNING, for as long as a signal or a change of size is on its way to the nodes.
 _STILL_RUNNING = ("SIGNALING", "RESIZING")
+# gpu:2(IDX:0-1) or gpu:a100=2; for GPUs with no device files, gpu(CNT:2) or gpu:a100(CNT:2).
+_GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?(?:[:=]|\(CNT:)(\d+)(?!\(CNT)(?=[(),]|$)")
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _find(pattern: str, block: str) -> str:
 def _shares(block: str) -> dict[str, Share]:
     shares = {}
     for nodes, memory, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES=(.*)$", block, re.MULTILINE):
-        gpus = sum(int(count) for count in re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?[:=](\d+)(?=[(,]|$)", gres))
+        gpus = sum(int(count) for count in _GPU_COUNT.findall(gres))
         shares.update(dict.fromkeys(task.expand(nodes), Share(int(memory) * task.MIB or None, gpus)))
     return shares
 

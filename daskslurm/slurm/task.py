@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from daskslurm.errors import DaskSlurmError
 
 MIB = 2**20
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
 @dataclass(frozen=True)
@@ -110,13 +111,15 @@ def job_cpus(environ: Mapping[str, str] = os.environ) -> int | None:
 def job_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Those that describe the job and not a step. srun does not set them all again, and commands read them."""
     kept = ("SLURM_ARRAY_", "SLURM_JOB_", "SLURM_SUBMIT_", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME")
-    return {name: value for name, value in environ.items() if name.startswith(kept)}
+    # Unless Slurm has named GPUs for the job, it was the user who did.
+    users = () if {"SLURM_JOB_GPUS", "SLURM_STEP_GPUS"} & environ.keys() else _GPU_VARIABLES
+    return {name: value for name, value in environ.items() if name.startswith(kept) or name in users}
 
 
 def without_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """For srun and sbatch, which take what they inherit from a job as options, some of them fatal."""
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-    inherited = ("SLURM_", "SLURMD_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+    inherited = ("SLURM_", "SLURMD_", "SRUN_", *_GPU_VARIABLES)
     return {name: value for name, value in environ.items() if name in kept or not name.startswith(inherited)}
 
 

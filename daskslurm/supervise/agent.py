@@ -34,7 +34,7 @@ class Agent:
         self._key = key
         self._log = log
         self._background = Background(self._fail)
-        self.children = Children(log.descriptor, self._background, self._from_child)
+        self._children = Children(log.descriptor, self._background, self._from_child)
         self._head: Link
         self._pulse: Link | None = None
         self._spill = ""
@@ -58,7 +58,10 @@ class Agent:
                 case "plan":
                     await asyncio.wait([self._background.start(self._carry_out(message))])
                 case "relay":
-                    self.children.tell(message["to"], message["message"])
+                    self._children.tell(message["to"], message["message"])
+                case "disown":
+                    self._children.disown()
+                    self._head.send("disowned")
                 case "stop":
                     if message["why"]:
                         logs.write(f"{self._task.node}: stopping: {message['why']}")
@@ -67,6 +70,9 @@ class Agent:
         self._started = False  # with the head gone, workers would only wait for the scheduler
         await self._stop()
         return False
+
+    def guard(self, process_group: int) -> None:
+        self._children.guard(process_group)
 
     def signalled(self, number: int) -> None:
         """The head decides, so that the command hears of it before the workers go."""
@@ -81,7 +87,9 @@ class Agent:
         grant = facts.Grant(task.cpus, memory, gpus, task.tasks_on_node)
         is_head, thorough = task.node == contact.node, request.purpose != "up"
         found = await in_thread(
-            lambda: facts.gather(task.node, grant, self._settings, contact.addresses, is_head, thorough)
+            lambda: facts.gather(
+                task.node, grant, self._settings, request.job_variables, contact.addresses, is_head, thorough
+            )
         )
         self._memory = found.memory
         self._head.send("facts", facts=found)
@@ -103,8 +111,12 @@ class Agent:
 
     async def _carry_out(self, message: Message) -> None:
         node, shared = codec.load(NodePlan, message["node"]), codec.load(Shared, message["shared"])
+        if self._children.disowned:  # this plan replaces an earlier one
+            await self._children.stop(gently=False)
+            self._children = Children(self._log.descriptor, self._background, self._from_child)
+            self._started = False
         try:
-            self._spill = spill.create(node.spill_parent, self._request.job)
+            self._spill = self._spill or spill.create(node.spill_parent, self._request.job)
         except OSError as error:
             cause = f"cannot create a spill directory in {node.spill_parent}: {error.strerror}"
             raise DaskSlurmError(cause, "pass a --local-directory that is writable on every node") from None
@@ -120,10 +132,10 @@ class Agent:
         if message["scheduler"]:
             scheduler = {SCHEDULER: child(codec.load(Role, message["scheduler"]))}
             if message["scheduler_alone"]:
-                await self.children.start(spec, scheduler)
+                await self._children.start(spec, scheduler)
             else:
                 roles = scheduler | roles
-        await self.children.start(spec, roles)
+        await self._children.start(spec, roles)
         self._log.note(f"starting {text.count(len(node.workers), 'worker')} on {node.address}")
         if self._settings.fabric_check != "off":
             self._interfaces = node.interfaces
@@ -188,7 +200,7 @@ class Agent:
             self._notes.append(
                 f"the spill disk at {os.path.dirname(self._spill)} is full; pass another --local-directory"
             )
-        for role in await self.children.stop(gently=self._started):
+        for role in await self._children.stop(gently=self._started):
             self._notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
         if self._log.lost_lines or spill.is_full(self._run.path):
             self._notes.append(f"the log disk at {text.path(self._run.path)} is full, so logs are cut short")

@@ -20,6 +20,7 @@ _STOP_DEADLINE = 4.0
 
 class Children:
     def __init__(self, log: int, background: Background, heard: Callable[[str, Message], None]) -> None:
+        self.disowned = False
         self._log = log
         self._background = background
         self._heard = heard
@@ -70,6 +71,11 @@ class Children:
         if link.fell_silent:
             self._heard(role, {"kind": "silent", "timeout": timeout})
         self._exited.setdefault(role, asyncio.Event()).set()
+
+    def disown(self) -> None:
+        """Pass on nothing more of what they say, or of how they end."""
+        self.disowned = True
+        self._heard = lambda role, message: None
 
     def tell(self, role: str, message: Message) -> None:
         if link := self._links.get(role):

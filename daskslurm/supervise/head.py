@@ -6,6 +6,7 @@ import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from daskslurm import codec, text
@@ -13,6 +14,7 @@ from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.link import Link, Message
 from daskslurm.plan import describe
 from daskslurm.plan.model import Plan, Refusal
+from daskslurm.plan.proof import Proof
 from daskslurm.rundir import scheduler_file
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Failure, Outcome, Progress, Ready, Request
@@ -47,7 +49,7 @@ class Head:
         self._roster = roster.Roster(run, settings, name, self.meeting, self._verdict, self._remove_workers)
         self._startup = Startup(request, settings, name, self.meeting, self._roster, self._bulletin.moved)
         self._clock = Clock(run, request, settings.grace, in_slurm=not settings.local)
-        self._command = command.Command(agent.children.guard)
+        self._command = command.Command(agent.guard)
         self._end = WindingUp(run, request, settings, name)
         self._plan: Plan | None = None
         self._restarts: Counter[str] = Counter()
@@ -94,24 +96,41 @@ class Head:
             await self._serve(plan, published)
 
     async def _examine(self) -> None:
-        startup, network, problem, transport, rates = self._startup, None, "", "", {}
+        startup, network, problem = self._startup, None, ""
         try:
             network = await startup.find_network()
         except Refusal as refusal:
             problem = str(refusal)
-        self._run.write(Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings)))
+        survey = Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings))
+        self._run.write(survey)
         if self._request.purpose == "bandwidth":
             self._plan = plan = await startup.make_plan(network)
-            await startup.start(plan)
-            transport = (await startup.prove(plan)).transport
-            rates = await startup.measure(plan)
-            self._run.write(Survey(tuple(startup.nodes), network, problem, tuple(startup.warnings), transport, rates))
+            try:
+                plan, _, proof = await self._start_proven(plan)
+                startup.warnings += proof.warnings
+                survey = replace(survey, transport=proof.transport, measured=await startup.measure(plan))
+            finally:  # a failed proof is what a bug report needs most
+                findings, warnings = tuple(startup.findings), tuple(dict.fromkeys(startup.warnings))
+                self._run.write(replace(survey, mode=self._plan.shared.mode, findings=findings, warnings=warnings))
         self._verdict.end(Status.OK, "examined")
+
+    async def _start_proven(self, plan: Plan) -> tuple[Plan, Message, Proof]:
+        """Returns the plan that is in force, and where the scheduler listens."""
+        startup = self._startup
+        listening = await startup.start(plan)
+        proof = await startup.prove(plan)
+        if proof.faults:
+            self._plan = plan = await startup.fall_back(plan, proof.ucx_fault)
+            startup.warnings.append(f"starting again in {describe.mode(plan)}; {next(iter(proof.faults.values())).fix}")
+            if self._request.purpose == "up":
+                logs.say(f"WARNING: {startup.warnings[-1]}")
+            listening = await startup.start(plan)
+            proof = await startup.prove(plan)
+        return plan, listening, proof
 
     async def _serve(self, plan: Plan, published: Path) -> None:
         request, startup = self._request, self._startup
-        listening = await startup.start(plan)
-        proof = await startup.prove(plan)
+        plan, listening, proof = await self._start_proven(plan)
         if self._verdict.reached:
             return
         ready = Ready(
@@ -171,6 +190,8 @@ class Head:
                 self._roster.blame({node: error}, consequence=message["code"] == -signal.SIGTERM, tail=message["tail"])
             case "restarted":
                 self._note_restart(node, message["worker"], message["how"])
+            case "warning":
+                logs.say(f"warning: {message['line']}")
             case "signalled":
                 self._background.start(self._node_signalled(node, message["number"]))
             case "closed" if self._roster.phase != report.RUNNING:

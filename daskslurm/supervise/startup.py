@@ -3,21 +3,24 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from daskslurm import codec, text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.link import Message
 from daskslurm.node.facts import NodeFacts
-from daskslurm.plan import build, checks, network, proof
+from daskslurm.plan import bandwidth, build, checks, devices, network, proof
+from daskslurm.plan.bandwidth import Measurement
 from daskslurm.plan.model import NodePlan, Plan, Refusal
 from daskslurm.plan.network import Network
 from daskslurm.rundir.records import Request
 from daskslurm.runtime.spec import SCHEDULER, WORKERS
 from daskslurm.settings.options import Settings
+from daskslurm.slurm import gres
 from daskslurm.supervise import report, script
 from daskslurm.supervise.meeting import Meeting
 from daskslurm.supervise.roster import Roster
+from daskslurm.supervise.tasks import in_thread
 
 
 class Abandoned(Exception):
@@ -33,7 +36,9 @@ class Survey:
     network_problem: str = ""
     warnings: tuple[str, ...] = ()
     transport: str = ""
-    rates: dict[str, dict[str, float]] = field(default_factory=dict)  # bytes per second, from node to node
+    mode: str = ""
+    findings: tuple[proof.Finding, ...] = ()
+    measured: tuple[Measurement, ...] = ()
 
 
 class Startup:
@@ -48,6 +53,7 @@ class Startup:
     ) -> None:
         self.warnings: list[str] = []
         self.token = "" if settings.security == "none" else secrets.token_urlsafe(24)
+        self.findings: list[proof.Finding] = []  # of the last proof
         self._request = request
         self._settings = settings
         self._head = head
@@ -55,6 +61,7 @@ class Startup:
         self._roster = roster
         self._moved = moved
         self._facts: dict[str, NodeFacts] = {}
+        self._network: Network
         self._began = asyncio.get_running_loop().time()
 
     @property
@@ -97,6 +104,10 @@ class Startup:
         replies = await self._from_all("facts", spare_at=0.5)
         self._facts = {name: codec.load(NodeFacts, reply["facts"]) for name, reply in replies.items()}
         self._enter(report.CHECKING)
+        unclaimed = [node.name for node in self.nodes if node.ungranted_gpus]
+        if unclaimed and self._settings.device != "auto":
+            unmanaged = await in_thread(lambda: gres.without_gpus(unclaimed))
+            self._facts = {name: devices.claim(node, unmanaged) for name, node in self._facts.items()}
         reached, held = sum(node.grant.cpus or 0 for node in self.nodes), self._request.job_cpus or 0
         if reached < held and not self._roster.dropped:
             self.warnings.append(f"this step has {reached} of the job's {held} CPUs; {checks.WHOLE_NODE_SRUN}")
@@ -135,9 +146,22 @@ class Startup:
                 chosen, found = found or await self.find_network(), None
                 self._enter(report.CHECKING)
                 self.warnings += network.passed_over(self.nodes, chosen, self._settings.interface)
+                self._network = chosen
                 return build.make_plan(self.nodes, chosen, self._settings, collections)
             except Refusal as refusal:
                 self._blame(refusal.by_node)
+
+    async def fall_back(self, plan: Plan, why: str) -> Plan:
+        """The plan for TCP, where `auto` has chosen a UCX mode that failed its proof."""
+        # All nodes first, or one would report the end of another's processes as a fault.
+        self._meeting.tell_all("disown")
+        await self._from_all("disowned")
+        for kind in ("listening", "started"):
+            self._meeting.replies[kind].clear()
+        over_tcp = build.make_plan(
+            self.nodes, self._network, replace(self._settings, mode="tcp"), plan.shared.collections
+        )
+        return replace(over_tcp, reason=f"{plan.shared.mode} failed on {why}")
 
     async def start(self, plan: Plan) -> Message:
         """Returns where the scheduler listens."""
@@ -157,6 +181,7 @@ class Startup:
         return [node for name, node in plan.nodes.items() if name in self._meeting.expected]
 
     async def prove(self, plan: Plan) -> proof.Proof:
+        """It has faults only where `auto` should fall back."""
         self._enter(report.PROVING)
         while True:
             members = self.members(plan)
@@ -165,20 +190,18 @@ class Startup:
             findings = [codec.load(proof.Finding, one) for one in (await self._from_head("verified"))["findings"]]
             if members != self.members(plan):
                 continue  # a node was lost meanwhile, and its neighbour's finding means nothing
-            found = proof.judge(members, findings, plan.shared.mode, self._settings.mode == "auto")
-            if not found.faults:
+            self.findings, by_auto = findings, self._settings.mode == "auto"
+            found = proof.judge(members, findings, plan.shared.mode, by_auto)
+            if not found.faults or (by_auto and found.ucx_fault):
                 return found
             self._blame(found.faults)
 
-    async def measure(self, plan: Plan) -> dict[str, dict[str, float]]:
-        members = self.members(plan)
-        node_of = {worker.name: node.name for node in members for worker in node.workers}
-        firsts = {node.workers[0].name for node in members}
-        pairs = [(one.worker, one.peer) for one in proof.ring(members) if one.peer and one.worker in firsts]
-        self.tell_scheduler("measure", pairs=pairs)
+    async def measure(self, plan: Plan) -> tuple[Measurement, ...]:
+        links = bandwidth.to_measure(self.members(plan))
+        self.tell_scheduler("measure", links=links)
         try:
-            async with asyncio.timeout((len(pairs) + 1) * self._settings.node_timeout):
-                rates = (await self._meeting.from_one(self._head, "measured"))["rates"]
+            async with asyncio.timeout((len(links) + 1) * self._settings.node_timeout):
+                measured = (await self._meeting.from_one(self._head, "measured"))["links"]
         except TimeoutError:
-            raise DaskSlurmError(f"the scheduler did not measure {text.count(len(pairs), 'link')} in time") from None
-        return {node_of[worker]: {node_of[peer]: rate} for (worker, peer), rate in zip(pairs, rates, strict=True)}
+            raise DaskSlurmError(f"the scheduler did not measure {text.count(len(links), 'link')} in time") from None
+        return tuple(codec.load(Measurement, one) for one in measured)

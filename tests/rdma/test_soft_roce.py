@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab import driver
 from tests.lab.guests import UCX_VARIABLE, Guests
 from tests.lab.hosts import wait_until
 from tests.lab.user import PROJECT, found
@@ -42,7 +43,8 @@ def guests():
         try:
             guests.up()
             shutil.copy(PROJECT / "sbatch/ib.sh", guests.shared)
-            shutil.copy(PROJECT / "tests/jobs/transfer.py", guests.shared)
+            for job in ("transfer.py", "frames.py", "move_frames.py"):
+                shutil.copy(PROJECT / "tests/jobs" / job, guests.shared)
             yield guests
         finally:
             guests.down()
@@ -73,6 +75,10 @@ def finish(guests, log):
     return log.read_text()
 
 
+def sent_packets(guests):
+    return int(guests.root("n1", "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"))
+
+
 def test_the_wheels_ucx_is_refused(guests):
     log = finish(guests, submit(guests, "ib.sh true", ucx=False))
     assert "failed on n[1-2] while checking nodes (exit 69)" in log and "PyPI is built without verbs" in log
@@ -97,6 +103,19 @@ def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guest
     assert "2 workers on 2 nodes, UCX rc_verbs on rxe0:1" in log and "20 MB moved between two nodes, intact" in log
     assert found(log)["packets"] > 20_000_000 / 4096
     assert re.search(r"fabric: n[12] rxe0 port 1 \w+ \+\d+ \(loss or retry\)", log) and "(exit 0)" in log
+
+
+def test_the_main_job_on_its_defaults_moves_gpu_memory_with_pools_on(guests):
+    stand_in = driver.build(guests.directory / "driver")
+    before = sent_packets(guests)
+    log = finish(guests, submit(guests, "-N2 --gpus-per-node=2 ib.sh python move_frames.py 20000000", **stand_in))
+    assert "4 workers on 2 nodes, UCX rc_verbs on rxe0:1, 4 distinct GPUs, GPU memory moved intact" in log
+    moved = found(log)
+    assert moved["to the last worker"] == moved["to the second worker"] == "device"
+    assert (moved["gathered"], moved["scattered"], moved["in a graph"]) == ("host", "host", "pickle")
+    assert len(moved["pools"]) == 4 and all(10e9 < size < maximum for size, maximum in moved["pools"])
+    assert sent_packets(guests) - before > 20_000_000 / 4096
+    assert "(exit 0)" in log and "restarting" not in log and "WARNING" not in log
 
 
 def test_a_connection_without_an_rdma_lane_is_refused(guests):

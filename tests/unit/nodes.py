@@ -27,7 +27,7 @@ def node(number=1, **changes):
 
 
 def fabric_node(number=1, **changes):
-    ports, ucx = (Port("mlx5_0:1", "ACTIVE", 200, "InfiniBand"),), Ucx("/opt/ucx/lib", "1.20.0", ("ib",))
+    ports, ucx = (Port("mlx5_0:1", "ACTIVE", 200, "InfiniBand"),), Ucx("/opt/ucx/lib", "1.20.0", ("cuda", "ib"))
     return replace(node(number, gpus=gpus(4), ports=ports, ucx=ucx, versions=RAPIDS), **changes)
 
 

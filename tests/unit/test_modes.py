@@ -33,7 +33,7 @@ def test_auto_says_why(nodes, options, mode, reason):
         ({"memlock": 65536}, {"mode": "ib"}, "64 KiB", "LimitMEMLOCK"),
         ({"versions": PLAIN, "gpus": ()}, {"mode": "ucx"}, "distributed-ucxx", "daskslurm[cu12]"),
         ({"versions": PLAIN}, {}, "dask-cuda is not installed", "--device cpu"),
-        ({"gpus": (), "gpu_problem": "no driver"}, {"device": "gpu"}, "no driver", "nvidia-smi"),
+        ({"gpus": (), "gpu_problem": "no driver"}, {}, "while others of the job work (no driver)", "--exclude"),
         ({"versions": PLAIN | {"python": "3.12.0"}}, {}, "python is 3.12.0 here, but 3.11.2 on n1", "one Python"),
     ],
 )

@@ -74,7 +74,8 @@ def test_pools_leave_room_for_the_schedulers_and_only_it_has_one_in_its_config()
         None,
         None,
     ]
-    assert [worker.gpu.visible for worker in made.head.workers] == ["0,1,2,3", "1,2,3,0", "2,3,0,1", "3,0,1,2"]
+    visible = [worker.gpu.env["CUDA_VISIBLE_DEVICES"] for worker in made.head.workers]
+    assert visible == ["0,1,2,3", "1,2,3,0", "2,3,0,1", "3,0,1,2"]
 
 
 @pytest.mark.parametrize("options", [{"mode": "ib", "rmm_pool_size": 0}, {"mode": "tcp"}])

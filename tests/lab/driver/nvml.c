@@ -3,6 +3,10 @@
  *   STANDIN_CPUS       one digit per GPU: the CPU that it is near (all of them)
  *   STANDIN_NVLINK     if set, the GPUs are linked
  *   STANDIN_EXCLUSIVE  if set, they are in exclusive-process mode
+ *   STANDIN_MIG        if set, a whole GPU refuses to give its memory, as a MIG parent does to ordinary users
+ *   STANDIN_UNIFIED    if set, no GPU has a memory size, as on GB10
+ *   STANDIN_COUNT_USE  if set, the memory in use is counted; else it is given as 0
+ *   STANDIN_LOST       HOST:INDEX, a GPU that has fallen off the bus
  * GPU i has the UUID GPU-00000000-0000-0000-0000-00000000000i, and one MIG slice of 2 GiB named MIG-<same>.
  */
 #include <stdint.h>
@@ -10,7 +14,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+#include "memory.h"
+
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, GPU_IS_LOST = 15 };
 enum { UUID_LENGTH = 40, UUID_LAST_GROUP = 28, EXCLUSIVE_PROCESS = 3 };
 
 /* A handle is the GPU's index plus one, with a flag for a slice. */
@@ -24,10 +30,23 @@ static unsigned gpu_count(void) {
     return count ? atoi(count) : 2;
 }
 
+static int is_lost(unsigned index) {
+    const char *lost = getenv("STANDIN_LOST");
+    char host[64], name[80];
+    gethostname(host, sizeof host);
+    snprintf(name, sizeof name, "%s:%u", host, index);
+    return lost && strcmp(lost, name) == 0;
+}
+
 int nvmlInit_v2(void) { return SUCCESS; }
 int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int error) { return "stand-in NVML error"; }
+
+int nvmlSystemGetDriverVersion(char *version, unsigned size) {
+    snprintf(version, size, "575.0");
+    return SUCCESS;
+}
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
     *count = gpu_count();
@@ -35,6 +54,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
+    if (is_lost(index)) return GPU_IS_LOST;
     *handle = index + 1;
     return index < gpu_count() ? SUCCESS : INVALID_ARGUMENT;
 }
@@ -66,8 +86,12 @@ typedef struct {
 } Memory;
 
 int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
-    memory->total = memory->free = (uint64_t)(handle & SLICE ? 2 : 16) << 30;
-    memory->used = 0;
+    if (getenv("STANDIN_UNIFIED")) return NOT_SUPPORTED;
+    if (getenv("STANDIN_MIG") && !(handle & SLICE)) return NO_PERMISSION;
+    memory->total = handle & SLICE ? GPU_MEMORY / 8 : GPU_MEMORY;
+    /* Dask asks for this twice a second, and counting is slow. */
+    memory->used = getenv("STANDIN_COUNT_USE") ? memory_in_use(index_of(handle)) : 0;
+    memory->free = memory->total - memory->used;
     return SUCCESS;
 }
 
@@ -115,3 +139,8 @@ int nvmlDeviceGetComputeRunningProcesses_v2(Handle handle, unsigned *count, void
 
 int nvmlDeviceGetBAR1MemoryInfo(Handle handle, void *memory) { return NOT_SUPPORTED; }
 int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) { return NOT_SUPPORTED; }
+int nvmlDeviceGetFieldValues(Handle handle, int count, void *values) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfo(Handle handle, void *fabric) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(Handle handle, void *fabric) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle handle, unsigned link, void *bus) { return NOT_SUPPORTED; }
+int nvmlDeviceGetPciInfo_v3(Handle handle, void *bus) { return NOT_SUPPORTED; }

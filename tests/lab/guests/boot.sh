@@ -28,6 +28,8 @@ chmod a+rw /dev/infiniband/*
 mkdir /run/munge /run/slurm
 install -m 600 /shared/munge.key /run/munge/key
 munged --force --key-file=/run/munge/key --log-file=/run/munge/log --seed-file=/run/munge/seed
+for index in 0 1; do mknod -m 666 "/dev/nvidia$index" c 195 "$index"; done
+echo 'Name=gpu File=/dev/nvidia[0-1]' >/shared/gres.conf
 echo CgroupPlugin=cgroup/v1 >/shared/cgroup.conf
 if [ "$NUMBER" = 1 ]; then slurmctld; else until [ -e /shared/up-n1 ]; do sleep 0.5; done; fi
 prlimit --memlock=unlimited slurmd # jobs inherit this limit

@@ -1,0 +1,65 @@
+"""The scheduler's side of the checks before "ready", and of `doctor`'s measurements."""
+
+import asyncio
+from typing import Any
+
+import distributed
+
+from daskslurm.runtime.worker_checks import describe
+
+_BANDWIDTH_SECONDS = 1.0
+# A worker's own deadline comes first, since it can say which peer was silent.
+_GRACE = 5.0
+
+
+class Checks:
+    def __init__(self, scheduler: distributed.Scheduler, patience: float) -> None:
+        self._scheduler = scheduler
+        self._patience = patience
+
+    async def verify(self, probes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        findings = await asyncio.gather(*map(self._probe, probes))
+        # Device memory goes last, so that a worker that it crashes is not taken for one behind a firewall.
+        if not any({"silent", "unreachable", "gpu_error", "device_error"} & one.keys() for one in findings):
+            moved = await asyncio.gather(*map(self._probe_device, probes))
+            return [first | second for first, second in zip(findings, moved, strict=True)]
+        return findings
+
+    async def measure(self, links: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """One link at a time: together they would share cables, and a slow one would slow its neighbour."""
+        return [link | await self._bandwidth(link) for link in links]
+
+    async def _ask(self, worker: str, question: str, rounds: int = 1, **details: Any) -> dict[str, Any]:
+        async with asyncio.timeout(rounds * self._patience + _GRACE):
+            handle = self._scheduler.rpc(self._address(worker))
+            return dict(await getattr(handle, f"daskslurm_{question}")(patience=self._patience, **details))
+
+    def _address(self, worker: str) -> str:
+        if worker not in self._scheduler.aliases:
+            raise ConnectionError(f"worker {worker} is gone")
+        return str(self._scheduler.aliases[worker])
+
+    async def _probe(self, probe: dict[str, Any]) -> dict[str, Any]:
+        worker, peer = probe["worker"], probe["peer"]
+        names = {"worker": worker, "peer": peer}
+        try:
+            address = peer and self._address(peer)
+            return names | await self._ask(worker, "probe", peer=address, gpu=probe["gpu"], cuda=probe["cuda"])
+        except OSError as error:
+            return names | {"silent": describe(error)}
+
+    async def _probe_device(self, probe: dict[str, Any]) -> dict[str, Any]:
+        if not probe["gpu_peers"]:
+            return {}
+        try:
+            peers = [self._address(peer) for peer in probe["gpu_peers"]]
+            return await self._ask(probe["worker"], "probe_device", rounds=len(peers), peers=peers)
+        except OSError:
+            return {"device_error": "a worker died or hung as it sent a buffer"}
+
+    async def _bandwidth(self, link: dict[str, Any]) -> dict[str, Any]:
+        try:
+            details = {"peer": self._address(link["peer"]), "device": link["device"], "seconds": _BANDWIDTH_SECONDS}
+            return await self._ask(link["worker"], "bandwidth", **details)
+        except OSError as error:
+            return {"error": describe(error)}

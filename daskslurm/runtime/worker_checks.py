@@ -1,0 +1,114 @@
+"""A worker's side of the checks before "ready", and of `doctor`'s measurements."""
+
+import asyncio
+import os
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import distributed
+from distributed.comm.core import Comm
+from distributed.core import send_recv
+from distributed.protocol.serialize import to_serialize
+
+from daskslurm.runtime import probes
+
+MIB = 2**20
+_HOST_BLOCK = 4 * MIB
+# UCX copies up to 8 KiB into its own messages. Only more takes the path that real data does.
+_PROOF_BLOCK = MIB // 4
+# A fast link moves a small block in less time than Dask takes for the message, so blocks grow while they are quick.
+_LARGEST_BLOCK, _QUICK = 256 * MIB, 0.02
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else "no answer"
+
+
+def _device_block(data: bytes) -> Any:
+    from daskslurm.runtime.device_block import DeviceBlock
+
+    return DeviceBlock.of(data)
+
+
+class Checks:
+    def __init__(self, worker: distributed.Worker) -> None:
+        self._worker = worker
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "daskslurm_probe": self._probe,
+            "daskslurm_probe_device": self._probe_device,
+            "daskslurm_bandwidth": self._bandwidth,
+            "daskslurm_sink": self._sink,
+            "daskslurm_checksum": self._checksum,
+        }
+
+    @asynccontextmanager
+    async def _connection(self, peer: str, patience: float) -> AsyncIterator[Comm]:
+        async with asyncio.timeout(patience):
+            comm = await self._worker.rpc.connect(peer)
+            try:
+                yield comm
+            finally:
+                self._worker.rpc.reuse(peer, comm)
+
+    async def _probe(self, peer: str | None, gpu: bool, cuda: bool, patience: float) -> dict[str, Any]:
+        found = probes.find_gpu() if gpu else {}
+        # Given device memory, a UCX without CUDA would crash.
+        if cuda and self._worker.address.startswith("ucx") and not probes.ucx_has_cuda():
+            found["device_error"] = "it has no CUDA transport here"
+        if not peer:
+            return found
+        try:
+            async with self._connection(peer, patience) as comm:
+                await send_recv(comm, op="identity")
+                return found | probes.find_lanes(comm)
+        except OSError as error:
+            return found | {"unreachable": describe(error)}
+
+    async def _probe_device(self, peers: list[str], patience: float) -> dict[str, Any]:
+        if not find_spec("rmm"):  # possible only over TCP
+            return {}
+        data = os.urandom(_PROOF_BLOCK)
+        try:
+            block = to_serialize(_device_block(data))
+            for peer in peers:
+                async with self._connection(peer, patience) as comm:
+                    if await send_recv(comm, op="daskslurm_checksum", data=block) != zlib.crc32(data):
+                        return {"device_error": "a buffer arrived damaged"}
+        except Exception as error:  # RMM, CUDA and UCX each have their own
+            return {"device_error": describe(error)}
+        return {"device_moved": True}
+
+    async def _bandwidth(self, peer: str, device: bool, seconds: float, patience: float) -> dict[str, Any]:
+        """The data is random, so compression cannot flatter the link."""
+
+        async def send(block: Any) -> float:
+            began = time.monotonic()
+            await send_recv(comm, op="daskslurm_sink", data=to_serialize(block))
+            return time.monotonic() - began
+
+        try:
+            async with self._connection(peer, patience) as comm:
+                data = os.urandom(_HOST_BLOCK)
+                block = _device_block(data) if device else data
+                await send(block if device else b"")  # the first use of a pool registers it
+                while device and len(block) < _LARGEST_BLOCK and await send(block) < _QUICK:
+                    block = _device_block(data * (4 * len(block) // len(data)))
+                sent, spent = 0, 0.0
+                while spent < seconds:
+                    spent += await send(block)
+                    sent += len(block)
+                return {"rate": sent / spent, "lanes": probes.find_lanes(comm).get("lanes", [])}
+        except Exception as error:
+            return {"error": describe(error)}
+
+    def _sink(self, data: Any) -> None:
+        """Receiving it is the whole job."""
+
+    def _checksum(self, data: Any) -> int:
+        return zlib.crc32(bytes(data))
