@@ -12,9 +12,7 @@ UUID = "00000000-0000-0000-0000-00000000000"
 
 
 def test_dask_cuda_workers_merge_over_ucx(user, stand_in):
-    job = user.up(
-        "-N2 -c2 --mem=3G --gpus-per-node=2", "--mode ucx --rmm-pool-size 0 -- python examples/merge.py", stand_in
-    )
+    job = user.up("-N2 -c2 --mem=3G --gpus-per-node=2", "--mode ucx -- python examples/merge.py", stand_in)
     log = job.wait()
     assert "4 workers on 2 nodes, UCX tcp on ib0, 4 distinct GPUs" in log and "the result is correct" in log
     assert job.record("summary")["usage"]["gpu_use"] == 0.25
@@ -25,7 +23,6 @@ def test_each_worker_is_near_its_own_gpu_and_each_role_has_its_ucx_config(user, 
     near = sorted(os.sched_getaffinity(0))[:2][::-1]
     env = stand_in | {
         "STANDIN_CPUS": f"{near[0]}{near[-1]}",
-        "DASK_DASKSLURM__RMM_POOL_SIZE": "0",
         "DASK_UCX__NVLINK": "1",
     }
     names = "$CUDA_VISIBLE_DEVICES distributed-ucxx.nvlink distributed-ucxx.create-cuda-context"
@@ -89,10 +86,58 @@ def test_a_preload_that_starts_cuda_is_refused(user, stand_in):
     assert "importing eager starts CUDA" in user.up("--gpus=1", "--preload eager -- true", stand_in).wait(2)
 
 
-def test_a_tcp_client_gathers_a_gpu_object_through_host_memory(user, stand_in):
-    command = ["--", "python", "-c", "import gather_device_object as job; job.main()"]
-    log = user.up("-c2 --gpus=2", ["--mode=ucx", "--rmm-pool-size=0", *command], stand_in).wait()
-    assert "between workers: device" in log and "gathered: host" in log
+@pytest.mark.parametrize("mode", ["tcp", "ucx"])
+def test_mig_slices_start_though_nvml_refuses_their_parents_memory(user, stand_in, mode):
+    up = f"daskslurm up --mode {mode} -- python -c 'import ucxx, move_frames'"
+    script = f"srun env CUDA_VISIBLE_DEVICES=MIG-{UUID}0,MIG-{UUID}1 {up}"
+    log = user.batch("-N1 -c2 --mem=3G --gpus=2", script, stand_in | {"STANDIN_MIG": "1"}).wait()
+    assert found(log)["to the second worker"] == {"tcp": "host", "ucx": "device"}[mode]
+
+
+def test_cpu_workers_start_on_a_node_with_mig(user, stand_in):
+    assert "ready in" in user.up("-N1", "--mode ucx -- true", stand_in | {"STANDIN_MIG": "1"}).wait()
+
+
+def test_the_start_of_a_uuid_names_a_gpu(user, stand_in):
+    script = (
+        "srun env CUDA_VISIBLE_DEVICES=GPU-0000 daskslurm up --mode ucx -- python describe.py '$CUDA_VISIBLE_DEVICES'"
+    )
+    roles = found(user.batch("-N1 --gpus=1", script, stand_in).wait())
+    seen = [role["$CUDA_VISIBLE_DEVICES"] for role in (roles["workers"]["node01-0"], roles["command"])]
+    assert seen == [f"GPU-{UUID}0"] * 2
+
+
+def test_a_gpu_with_no_memory_size_starts_and_says_that_it_has_no_pool(user, stand_in):
+    env = stand_in | {"STANDIN_UNIFIED": "1", "CUDF_SPILL": "on"}
+    log = user.up("-c2 --mem=3G --gpus=2", "--mode ucx -- python move_frames.py", env).wait()
+    assert "gets no RMM pool" in log and found(log)["pools"] == [None, None]
+
+
+def test_cudfs_spilling_stays_on_in_workers(user, stand_in):
+    code = """
+import distributed, json
+def options(dask_worker):
+    (plugin,) = (one for one in dask_worker.plugins.values() if type(one).__name__ == "CUDFSetup")
+    return plugin.spill, plugin.spill_stats
+print("FOUND", json.dumps(distributed.Client().run(options).popitem()[1]))
+"""
+    env = stand_in | {"CUDF_SPILL": "on", "CUDF_SPILL_STATS": "1"}
+    assert found(user.up("--gpus=1", ["--", "python", "-c", code], env).wait()) == [True, 1]
+
+
+@pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "tcp,cuda_copy"}])
+def test_cpu_workers_under_ucx_make_no_context_and_their_tasks_still_may(user, stand_in, variables):
+    trace = user.directory / "trace"
+    script = f"daskslurm up --device cpu --mode ucx -- sh -c 'echo ready >> {trace}; python move_frames.py'"
+    log = user.batch("-N2 --mem=2G --gpus-per-node=1", script, stand_in | variables | {"STANDIN_TRACE": trace}).wait()
+    assert trace.read_text().startswith("ready\n") and "context gpu=0" in trace.read_text()
+    assert found(log)["to the last worker"] == "host"
+
+
+def test_a_preload_may_import_ucxx(user, stand_in):
+    user.write("early.py", "import ucxx")
+    flags = "--mode ucx --worker-option preload=early.py -- python move_frames.py"
+    assert found(user.up("-N2 --mem=2G --gpus-per-node=1", flags, stand_in).wait())["to the last worker"] == "device"
 
 
 def test_an_idle_ucx_worker_does_not_spin(user):

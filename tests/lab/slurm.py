@@ -79,6 +79,20 @@ class Lab:
         self._plug(node, "ib0", f"10.78.0.{number}")
         node.root("slurmd", "-c", "-N", node.name)
 
+    def restart(self):
+        """After a change to the nodes in slurm.conf. It forgets every job."""
+        self.login.root("scontrol", "shutdown")
+        hosts = [self.login, *self.nodes]
+
+        def daemons():
+            return [line for host in hosts for line in host.processes(0).values() if line.startswith("slurm")]
+
+        wait_until(lambda: not daemons(), lambda: f"these to end: {daemons()}")
+        self.login.root("slurmctld", "-c")
+        for node in self.nodes:
+            node.root("slurmd", "-c", "-N", node.name)
+        self.wait_idle()
+
     def wait_idle(self):
         def states():
             return self.login.root("sinfo", "-hN", "-o", "%T").split()

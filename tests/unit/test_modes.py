@@ -6,6 +6,9 @@ from daskslurm.node.spill import Disk
 from daskslurm.plan.model import Refusal
 from tests.unit.nodes import GIB, PLAIN, fabric_node, gpus, node, plan
 
+MANAGEMENT = Port("mlx5_9:1", "ACTIVE", 25, "Ethernet")
+RAILS = tuple(Port(f"mlx5_{index}:1", "ACTIVE", 200, "InfiniBand") for index in range(4))
+
 
 @pytest.mark.parametrize(
     ("nodes", "options", "mode", "reason"),
@@ -17,6 +20,12 @@ from tests.unit.nodes import GIB, PLAIN, fabric_node, gpus, node, plan
         ([fabric_node(ports=(), gpus=gpus(1, nvlink=True))], {}, "tcp", "no active RDMA port"),
         ([fabric_node(gpus=gpus(2, nvlink=True, exclusive=True))], {}, "tcp", "exclusive-process"),
         ([fabric_node()], {"security": "tls"}, "tcp", "TLS"),
+        ([fabric_node(ucx=Ucx("/opt/ucx/lib", "1.20.0", ("ib",)))], {}, "tcp", "built without CUDA"),
+        ([fabric_node(1), fabric_node(2, ports=(MANAGEMENT,))], {}, "tcp", "n2: RoCE at 25 Gb/s"),
+        ([fabric_node(ports=(MANAGEMENT, *RAILS))], {}, "ib", "can do RDMA"),
+        ([fabric_node(ports=(MANAGEMENT, *RAILS))], {"env": {"UCX_NET_DEVICES": "mlx5_9:1"}}, "tcp", "RoCE at 25"),
+        ([fabric_node(ports=(Port("mlx5_0:1", "ACTIVE", 100, "Ethernet"),))], {}, "ib", "can do RDMA"),
+        ([fabric_node(ports=(MANAGEMENT,))], {"mode": "ib"}, "ib", ""),
     ],
 )
 def test_auto_says_why(nodes, options, mode, reason):
@@ -64,11 +73,43 @@ def test_ib_leaves_transports_and_devices_to_ucx_and_loads_the_sites():
         ("ib", {"UCX_TLS": "rc,cuda_copy", "UCX_NET_DEVICES": "mlx5_0:1"}, None),
         ("ib", {"UCX_TLS": "^tcp"}, None),
         ("tcp", {"UCX_TLS": "sm"}, None),
+        ("ib", {"UCXPY_PROGRESS_MODE": "blocking"}, None),
+        ("ib", {"UCXPY_PROGRESS_MODE": "polling"}, "spin"),
     ],
 )
 def test_site_variables(mode, variables, warning):
     warnings = plan([fabric_node(variables=variables)], mode=mode).warnings
     assert [warning in line for line in warnings] == [True] if warning else not warnings
+
+
+@pytest.mark.parametrize(
+    ("devices", "warning"),
+    [
+        ("mlx5_0:1,mlx5_1:1", None),
+        ("mlx5_0,mlx5_1", None),
+        ("^mlx5_9:1,mlx5_3:1", None),
+        ("all", None),
+        ("mlx5_0:1", "puts all 4 GPUs on one port; add those of mlx5_1:1, mlx5_2:1, mlx5_3:1 that"),
+    ],
+)
+def test_a_list_of_compute_rails_is_no_fault(devices, warning):
+    warnings = plan(
+        [fabric_node(ports=(*RAILS, MANAGEMENT), variables={"UCX_NET_DEVICES": devices})], mode="ib"
+    ).warnings
+    assert [warning in line for line in warnings] == [True] if warning else not warnings
+
+
+@pytest.mark.parametrize("option", ["env", "worker_env"])
+def test_the_users_library_path_keeps_the_chosen_ucx_first(option):
+    made = plan([fabric_node()], mode="ib", **{option: {"LD_LIBRARY_PATH": "/mine"}})
+    assert made.head.worker_role.env["LD_LIBRARY_PATH"] == "/opt/ucx/lib:/mine"
+
+
+@pytest.mark.parametrize("libraries", ["/usr/lib64", "/usr/lib", "/lib/aarch64-linux-gnu"])
+def test_a_distributions_ucx_does_not_hide_the_sites_libraries(libraries):
+    ucx = Ucx(libraries, "1.20.0", ("cuda", "ib"))
+    env = plan([fabric_node(ucx=ucx, variables={"LD_LIBRARY_PATH": "/site"})], mode="ib").head.worker_role.env
+    assert "LD_LIBRARY_PATH" not in env and env["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] == "true"
 
 
 def test_equal_warnings_fold_over_hosts():

@@ -59,6 +59,15 @@ def test_a_sites_ucx_is_found_on_path(tmp_path, monkeypatch, version, missing, p
         assert problem in ucx.problem and ucx.verbs == (not problem)
 
 
+@pytest.mark.parametrize(("ucxx", "accepted"), [("0.49.0", True), ("0.51.1", True), ("0.52.0", False)])
+def test_older_rapids_accepts_an_older_ucx(tmp_path, ucxx, accepted):
+    write(tmp_path, dict.fromkeys(["lib/libucp.so", "lib/libuct.so", "lib/libucs.so"], ""))
+    write(tmp_path, {"bin/ucx_info": "#!/bin/sh\necho '# Library version: 1.18.1'"})
+    (tmp_path / "bin/ucx_info").chmod(0o755)
+    ucx = software.find_ucx(str(tmp_path), software.oldest_ucx({"distributed_ucxx": ucxx}))
+    assert (not ucx.problem) == accepted
+
+
 def test_the_spill_directory_avoids_memory_unless_asked(tmp_path, monkeypatch):
     assert spill.find_disk("/dev/shm/mine").kind == "memory"
     assert spill.find_disk(None, {"TMPDIR": "/dev/shm"}).path != "/dev/shm"

@@ -54,6 +54,20 @@ def test_a_job_as_scontrol_shows_it():
     assert found.shares == {"a08": Share(2**32, 3), "a09": Share(2**32, 3), "b1": Share(None, 0)}
 
 
+@pytest.mark.parametrize(
+    ("gres", "count"),
+    [("gpu(CNT:4)", 4), ("gpu:a100(CNT:2),nic(CNT:1)", 2), ("gpu:3090(CNT:2)", 2), ("gpu_mem(CNT:4)", 0), ("gpu:2", 2)],
+)
+def test_gpus_that_have_no_device_files_are_counted(gres, count):
+    assert job.parse("7", SHOWN.replace("Mem=0 GRES=", f"Mem=0 GRES={gres}")).shares["b1"].gpus == count
+
+
+def test_only_a_choice_of_gpus_that_the_user_made_is_passed_on():
+    environ = {"CUDA_VISIBLE_DEVICES": "1", "ROCR_VISIBLE_DEVICES": "1"}
+    assert task.job_variables(environ) == environ and not task.without_job(environ)
+    assert task.job_variables(environ | {"SLURM_JOB_GPUS": "3"}) == {"SLURM_JOB_GPUS": "3"}
+
+
 def test_a_job_without_a_limit_has_an_end_only_once_it_is_preempted():
     unlimited = SHOWN.replace("00:10:00", "UNLIMITED")
     assert job.parse("7", unlimited).end is None

@@ -1,0 +1,70 @@
+"""Which GPUs a job may use, where Slurm manages them and where it does not."""
+
+import re
+
+import pytest
+
+from tests.lab.user import found
+
+pytestmark = pytest.mark.slurm
+DESCRIBE = "-- python describe.py $CUDA_VISIBLE_DEVICES"
+
+
+@pytest.fixture(scope="class")
+def site(lab):
+    """site(gres) restarts Slurm with that on each node's line, and with no device files."""
+    files = {path: path.read_text() for path in (lab.conf, lab.conf.with_name("gres.conf"))}
+
+    def change(gres):
+        lab.conf.write_text(re.sub(r" Gres=\S+", f" {gres}", files[lab.conf]))
+        lab.conf.with_name("gres.conf").write_text("Name=gpu Count=2 Flags=CountOnly\n" if gres else "")
+        lab.restart()
+
+    yield change
+    for path, content in files.items():
+        path.write_text(content)
+    lab.restart()
+
+
+def visible(log):
+    return [worker["$CUDA_VISIBLE_DEVICES"] for _, worker in sorted(found(log)["workers"].items())]
+
+
+def test_gpus_in_view_that_slurm_has_not_granted_are_left_alone(user, stand_in):
+    assert "the job was not given the 2 GPUs here" in user.up("-N1", "--dry-run", stand_in).wait()
+    for env in (stand_in, stand_in | {"CUDA_VISIBLE_DEVICES": "0"}):
+        assert "may be other jobs'" in user.up("-N1", "--device gpu-plain --dry-run", env).wait(69)
+
+
+def test_a_node_with_a_failing_gpu_is_a_failed_node(user, stand_in):
+    env, options = stand_in | {"STANDIN_LOST": "node02:1"}, "-N2 -c2 --gpus-per-node=2"
+    log = user.up(options, "--device gpu-plain -- true", env).wait(69)
+    assert "failed on node02" in log and "GPU 1: GPU is lost" in log
+    log = user.up(options, "--device gpu-plain --min-nodes 1 -- true", env).wait()
+    assert "going on without node02: a GPU here fails" in log and "2 workers on 1 node" in log
+
+
+class TestWhereSlurmManagesNoGpus:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def unmanaged(cls, site):
+        site("")
+
+    def test_auto_warns_and_leaves_them(self, user, stand_in):
+        log = user.up("-N2", "--dry-run", stand_in | {"CUDA_VISIBLE_DEVICES": "1"}).wait()
+        assert "not given the 1 GPU here" in log and "pass --device gpu" in log and "GPU worker" not in log
+
+    @pytest.mark.rapids
+    def test_device_gpu_takes_them(self, user, stand_in):
+        assert visible(user.up("-N2 -c2", f"--device gpu {DESCRIBE}", stand_in).wait()) == ["0,1", "1,0"] * 2
+
+    def test_an_exported_choice_holds_on_every_node(self, user, stand_in):
+        log = user.up("-N2", f"--device gpu-plain {DESCRIBE}", stand_in | {"CUDA_VISIBLE_DEVICES": "1"}).wait()
+        assert visible(log) == ["1", "1"]
+
+
+class TestWhereSlurmOnlyCountsGpus:
+    def test_each_gets_a_worker(self, site, user, stand_in):
+        site("Gres=gpu:2")
+        log = user.up("-N2 -c2 --gres=gpu:2", f"--device gpu-plain {DESCRIBE}", stand_in).wait()
+        assert visible(log) == ["0", "1"] * 2

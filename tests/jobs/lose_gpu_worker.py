@@ -1,0 +1,40 @@
+"""Kills a GPU worker whose memory its neighbour has read, and prints what the node's workers are afterwards."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import frames
+import rmm
+from distributed import Client
+
+client = Client()
+
+
+def pids():
+    return dict(client.run(lambda dask_worker: (dask_worker.name, os.getpid()), on_error="ignore").values())
+
+
+before = pids()
+first, second = sorted(before)
+made = client.submit(frames.make, 1_000_000, workers=[first])
+assert client.submit(frames.examine, made, workers=[second]).result() != "DAMAGED"
+del made
+if sys.argv[1:] == ["hog"]:  # this command takes the dead worker's place on its GPU
+    os.kill(before[first], signal.SIGSTOP)
+    hog = [rmm.DeviceBuffer(size=500 * 2**20) for _ in range(20)]
+os.kill(before[first], signal.SIGKILL)
+
+give_up = time.monotonic() + 90
+while len(after := pids()) < 2 or after[first] == before[first]:
+    assert time.monotonic() < give_up, after
+    time.sleep(0.2)
+again = client.submit(frames.make, 2_000_000, workers=[first])
+found = {
+    "replaced": sorted(name for name in after if after[name] != before[name]),
+    "pools": [client.submit(frames.pool, workers=[name], pure=False).result()[0] for name in (first, second)],
+    "moved": client.submit(frames.examine, again, workers=[second]).result(),
+}
+print("FOUND", json.dumps(found))
