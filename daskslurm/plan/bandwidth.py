@@ -20,6 +20,7 @@ class Measurement:
     same_node: bool
     rate: float = 0  # bytes per second
     lanes: tuple[tuple[str, ...], ...] = ()
+    peer_access: bool = False  # its GPU can read the memory of the next on its node
     error: str = ""
 
 
@@ -67,7 +68,7 @@ def _figures(link: Measurement, alike: Sequence[Measurement]) -> dict[str, objec
 def _gpu_transport(link: Measurement, mode: str) -> str:
     if mode == "tcp":
         return "tcp, through host memory"
-    if link.same_node and any(transport == "cuda_ipc" for transport, _ in link.lanes):
+    if link.same_node and link.peer_access and any(transport == "cuda_ipc" for transport, _ in link.lanes):
         return "UCX cuda_ipc"
     lanes = proof.describe_lanes([proof.Finding(link.worker, lanes=link.lanes)])
     return f"UCX {lanes}" if lanes else "UCX, which does not tell its lanes"

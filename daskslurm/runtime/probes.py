@@ -8,6 +8,8 @@ from daskslurm.runtime.preload import loaded_library
 
 _FIELD_TRANSPORTS = 1 << 3
 _MOST_LANES = 64
+_FIELD_MEMORY_TYPES = 1 << 2
+_CUDA_MEMORY = 1 << 1
 
 
 class _Lane(ctypes.Structure):
@@ -28,11 +30,26 @@ class _Endpoint(ctypes.Structure):
     )
 
 
+class _Context(ctypes.Structure):
+    """ucp_context_attr_t"""
+
+    _fields_ = (
+        ("mask", ctypes.c_uint64),
+        ("request_size", ctypes.c_size_t),
+        ("thread_mode", ctypes.c_int),
+        ("memory_types", ctypes.c_uint64),
+    )
+
+
+def _ucp_library() -> str | None:
+    return loaded_library("libucp.so") or loaded_library("libucp-")
+
+
 def find_lanes(comm: Any) -> dict[str, Any]:
     """Empty lanes mean that UCX cannot tell."""
     if not comm.peer_address.startswith("ucx"):
         return {}
-    library = loaded_library("libucp.so") or loaded_library("libucp-")
+    library = _ucp_library()
     lanes = (_Lane * _MOST_LANES)()
     endpoint = _Endpoint(_FIELD_TRANSPORTS, b"", lanes, _MOST_LANES, ctypes.sizeof(_Lane))
     try:
@@ -47,9 +64,18 @@ def find_lanes(comm: Any) -> dict[str, Any]:
 
 
 def ucx_has_cuda() -> bool:
+    """UCXX's own answer goes by UCX_TLS alone, so UCX is asked too, which knows what it has loaded."""
     import ucxx
 
-    return bool(ucxx.core._get_ctx().context.cuda_support)
+    context, found = ucxx.core._get_ctx().context, _Context(_FIELD_MEMORY_TYPES)
+    failed = ctypes.CDLL(_ucp_library()).ucp_context_query(ctypes.c_void_p(context.handle), ctypes.byref(found)) & 0xFF
+    return bool(context.cuda_support and (failed or found.memory_types & _CUDA_MEMORY))
+
+
+def reaches_next_gpu() -> bool:
+    """UCX lists cuda_ipc for any peer on the node, but can use it only where one GPU may read the other's memory."""
+    can = ctypes.c_int()
+    return not ctypes.CDLL("libcuda.so.1").cuDeviceCanAccessPeer(ctypes.byref(can), 0, 1) and bool(can.value)
 
 
 def find_gpu() -> dict[str, Any]:

@@ -103,7 +103,8 @@ class Checks:
                 while spent < seconds:
                     spent += await send(block)
                     sent += len(block)
-                return {"rate": sent / spent, "lanes": probes.find_lanes(comm).get("lanes", [])}
+                lanes = probes.find_lanes(comm).get("lanes", [])
+                return {"rate": sent / spent, "lanes": lanes, "peer_access": device and probes.reaches_next_gpu()}
         except Exception as error:
             return {"error": describe(error)}
 

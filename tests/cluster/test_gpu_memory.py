@@ -27,7 +27,8 @@ def test_by_default_pools_are_on_and_device_memory_moves_as_it_is(user, stand_in
         "scheduler pool": [10**9, None],
     }
     # cuda_ipc inside a node, and cuda_copy on the way to another.
-    assert f"ipc-open bytes={POOL}" in trace.read_text() and "copy D2D bytes=2000000" in trace.read_text()
+    steps = {line.split(maxsplit=1)[1] for line in trace.read_text().splitlines()}
+    assert {f"ipc-open bytes={POOL}", "copy D2D bytes=2000000"} <= steps
     user.assert_nothing_left()
 
 
@@ -100,6 +101,12 @@ def test_doctor_measures_gpu_to_gpu_and_names_each_transport(user, stand_in):
     assert node["gpus"][0]["driver"] == "575.0" and node["kernel"] and "cuda" in node["ucx"]["modules"]
     assert (report["mode"], report["failures"], report["settings"]["env"]) == ("ucx", [], {"UCX_A": "b"})
     assert report["slurm"].startswith("slurm")
+
+
+def test_doctor_does_not_name_cuda_ipc_where_the_gpus_cannot_use_it(user, stand_in):
+    command = f"salloc -Q {ONE_NODE} daskslurm doctor --bandwidth --mode ucx --json"
+    (link,) = json.loads(user.run(command, env=stand_in | {"STANDIN_APART": "1"}))["gpu_links"]
+    assert link["transport"] == "UCX tcp on ib0" and ["cuda_ipc", "cuda"] in link["lanes"]
 
 
 def test_doctors_table_shows_gpu_links_over_tcp_too(user, stand_in):

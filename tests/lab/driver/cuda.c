@@ -5,6 +5,7 @@
  * are empty.
  *
  *   STANDIN_TRACE    a file that gets a line for each context, allocation, large copy and opened IPC handle
+ *   STANDIN_APART    if set, no GPU can read another's memory, as where neither NVLink nor PCIe allows it
  *   STANDIN_CORRUPT  if set, a large copy from one device buffer to another changes a byte
  */
 #define _GNU_SOURCE
@@ -86,13 +87,20 @@ int cuDeviceGet(int *device, int index) {
     return index >= 0 && index < device_count ? SUCCESS : INVALID_DEVICE;
 }
 
+/* It begins with the host's name, as UCX remembers by UUID which GPUs it cannot reach. */
 int cuDeviceGetUuid_v2(char *uuid, int device) {
     memset(uuid, 0, UUID_SIZE);
+    gethostname(uuid, UUID_SIZE - 1);
     uuid[UUID_SIZE - 1] = physical[device];
     return SUCCESS;
 }
 
 int cuDeviceGetUuid(char *uuid, int device) { return cuDeviceGetUuid_v2(uuid, device); }
+
+int cuDeviceCanAccessPeer(int *can, int device, int peer) {
+    *can = device != peer && peer < device_count && !getenv("STANDIN_APART");
+    return SUCCESS;
+}
 
 int cuDeviceGetName(char *name, int size, int device) {
     snprintf(name, size, "Stand-in GPU");
@@ -305,7 +313,7 @@ int cuIpcGetMemHandle(IpcHandle *handle, char *pointer) {
 int cuIpcOpenMemHandle_v2(char **pointer, IpcHandle handle, unsigned flags) {
     char host[sizeof handle.host] = "";
     gethostname(host, sizeof host - 1);
-    if (strcmp(host, handle.host)) return INVALID_VALUE;
+    if (strcmp(host, handle.host) || getenv("STANDIN_APART")) return INVALID_VALUE;
     int file = open(handle.path, O_RDWR | O_CLOEXEC);
     if (file < 0) return INVALID_VALUE;
     size_t size = lseek(file, 0, SEEK_END);
