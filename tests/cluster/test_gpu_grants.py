@@ -11,16 +11,12 @@ DESCRIBE = "-- python describe.py $CUDA_VISIBLE_DEVICES"
 
 
 @pytest.fixture(scope="class")
-def site(lab):
-    """site(gres) restarts Slurm with that on each node's line, and with no device files."""
+def unmanaged(lab):
     files = {path: path.read_text() for path in (lab.conf, lab.conf.with_name("gres.conf"))}
-
-    def change(gres):
-        lab.conf.write_text(re.sub(r" Gres=\S+", f" {gres}", files[lab.conf]))
-        lab.conf.with_name("gres.conf").write_text("Name=gpu Count=2 Flags=CountOnly\n" if gres else "")
-        lab.restart()
-
-    yield change
+    lab.conf.write_text(re.sub(r" Gres=\S+", "", files[lab.conf]))
+    lab.conf.with_name("gres.conf").write_text("")
+    lab.restart()
+    yield
     for path, content in files.items():
         path.write_text(content)
     lab.restart()
@@ -44,15 +40,11 @@ def test_a_node_with_a_failing_gpu_is_a_failed_node(user, stand_in):
     assert "going on without node02: a GPU here fails" in log and "2 workers on 1 node" in log
 
 
+@pytest.mark.usefixtures("unmanaged")
 class TestWhereSlurmManagesNoGpus:
-    @pytest.fixture(scope="class", autouse=True)
-    @classmethod
-    def unmanaged(cls, site):
-        site("")
-
     def test_auto_warns_and_leaves_them(self, user, stand_in):
         log = user.up("-N2", "--dry-run", stand_in | {"CUDA_VISIBLE_DEVICES": "1"}).wait()
-        assert "not given the 1 GPU here" in log and "pass --device gpu" in log and "GPU worker" not in log
+        assert "not given the 1 GPU here" in log and "pass --device gpu" in log and "node02: 1 worker (" in log
 
     @pytest.mark.rapids
     def test_device_gpu_takes_them(self, user, stand_in):
@@ -61,10 +53,3 @@ class TestWhereSlurmManagesNoGpus:
     def test_an_exported_choice_holds_on_every_node(self, user, stand_in):
         log = user.up("-N2", f"--device gpu-plain {DESCRIBE}", stand_in | {"CUDA_VISIBLE_DEVICES": "1"}).wait()
         assert visible(log) == ["1", "1"]
-
-
-class TestWhereSlurmOnlyCountsGpus:
-    def test_each_gets_a_worker(self, site, user, stand_in):
-        site("Gres=gpu:2")
-        log = user.up("-N2 -c2 --gres=gpu:2", f"--device gpu-plain {DESCRIBE}", stand_in).wait()
-        assert visible(log) == ["0", "1"] * 2

@@ -32,7 +32,8 @@ def test_each_worker_is_near_its_own_gpu_and_each_role_has_its_ucx_config(user, 
     assert (first["$CUDA_VISIBLE_DEVICES"], first["cpus"]) == ("0,1", near[:1])
     assert (second["$CUDA_VISIBLE_DEVICES"], second["cpus"]) == ("1,0", near[-1:])
     assert roles["scheduler"]["$CUDA_VISIBLE_DEVICES"] == "0"
-    assert first["store"] == "DeviceHostFile" and first["device_limit"] == int(0.8 * 16 * GIB)
+    assert first["store"] == "DeviceHostFile" and second["device_limit"] == int(0.8 * 16 * GIB)
+    assert first["device_limit"] == second["device_limit"] - 10**9  # the scheduler's pool is on its GPU
     assert first["address"].startswith("ucx+daskslurm://") and first["nanny"].startswith("tcp+daskslurm://")
     for role in (first, second, roles["scheduler"], roles["command"]):
         assert role["distributed-ucxx.nvlink"] is role["distributed-ucxx.create-cuda-context"] is True
@@ -88,7 +89,8 @@ def test_a_preload_that_starts_cuda_is_refused(user, stand_in):
 
 @pytest.mark.parametrize("mode", ["tcp", "ucx"])
 def test_mig_slices_start_though_nvml_refuses_their_parents_memory(user, stand_in, mode):
-    up = f"daskslurm up --mode {mode} -- python -c 'import ucxx, move_frames'"
+    user.write("job.py", "import runpy, ucxx; runpy.run_path('move_frames.py', run_name='__main__')")
+    up = f"daskslurm up --mode {mode} -- python job.py"
     script = f"srun env CUDA_VISIBLE_DEVICES=MIG-{UUID}0,MIG-{UUID}1 {up}"
     log = user.batch("-N1 -c2 --mem=3G --gpus=2", script, stand_in | {"STANDIN_MIG": "1"}).wait()
     assert found(log)["to the second worker"] == {"tcp": "host", "ucx": "device"}[mode]
