@@ -82,7 +82,9 @@ class Mode:
         """Only the scheduler may be given a `pool`: every process that starts UCX allocates the one in its config."""
         if not self.ucx:
             return Role()
-        defaults = {"UCX_WARN_UNUSED_ENV_VARS": "n"}
+        # ucxx turns the cache off only after UCX has read its variables. A UCX that does not find CUDA's runtime,
+        # as conda-forge's on its own, then takes GPU memory for the host's.
+        defaults = {"UCX_WARN_UNUSED_ENV_VARS": "n", "UCX_MEMTYPE_CACHE": "n"}
         if ucx_variables.of_workers(node, settings).get("UCXPY_PROGRESS_MODE", "thread").startswith("thread"):
             # Without these, an idle UCX process spins on most of a core.
             defaults |= {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
