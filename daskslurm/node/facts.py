@@ -40,6 +40,7 @@ class NodeFacts:
     gpus: tuple[Gpu, ...] = ()
     gpu_problem: str = ""
     ungranted_gpus: tuple[Gpu, ...] = ()
+    gpus_guessed: bool = False  # Slurm counts the job's GPUs and does not name them, and more are in view
     kernel: str = ""
     kernel_modules: tuple[str, ...] = ()  # of those that GPUDirect may use
     interfaces: tuple[Interface, ...] = ()
@@ -73,6 +74,11 @@ def gather(
     found = inventory.take(settings.device, grant.gpus, os.environ, job_variables)
     may_use_ucx = bool(found.gpus or found.ungranted) if settings.mode == "auto" else settings.mode != "tcp"
     versions = software.find_versions()
+    ucx = Ucx()
+    if may_use_ucx or thorough:
+        cuda = bool(found.gpus or found.ungranted) if settings.device == "gpu" else bool(found.gpus)
+        cuda = cuda and settings.device != "gpu-plain"
+        ucx = software.find_ucx(settings.ucx_prefix, software.oldest_ucx(versions), cuda)
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return NodeFacts(
         name=name,
@@ -82,13 +88,14 @@ def gather(
         gpus=found.gpus,
         gpu_problem=found.problem,
         ungranted_gpus=found.ungranted,
+        gpus_guessed=found.guessed,
         kernel=os.uname().release,
         kernel_modules=tuple(name for name in _GPUDIRECT_MODULES if os.path.isdir(f"/sys/module/{name}")),
         interfaces=tuple(interfaces.find_interfaces()),
         routes={address: source for address in head_addresses if (source := interfaces.source_for(address))},
         name_addresses=tuple(interfaces.own_name_addresses()) if is_head and not settings.local else (),
         ports=tuple(rdma.find_ports()),
-        ucx=software.find_ucx(settings.ucx_prefix, software.oldest_ucx(versions)) if may_use_ucx or thorough else Ucx(),
+        ucx=ucx,
         memlock=None if memlock == resource.RLIM_INFINITY or os.geteuid() == 0 else memlock,
         disk=spill.find_disk(settings.local_directory),
         versions=versions,

@@ -12,6 +12,7 @@ class Inventory:
     gpus: tuple[Gpu, ...] = ()
     ungranted: tuple[Gpu, ...] = ()  # in view, though Slurm has given the job none
     problem: str = ""  # with some GPUs, or all
+    guessed: bool = False
 
 
 def take(device: str, granted: int | None, environ: Mapping[str, str], exported: Mapping[str, str]) -> Inventory:
@@ -29,7 +30,8 @@ def take(device: str, granted: int | None, environ: Mapping[str, str], exported:
         found = _by_name_alone(environ) if device == "gpu-plain" else []
         if not found and named_in(environ, "CUDA_VISIBLE_DEVICES") != [] and (granted or named):
             problem = "NVML Shared Library Not Found"
-    return Inventory(tuple(found), problem=problem)
+    guessed = bool(granted and not named and len(_find(device, None, environ)[0]) > len(found))
+    return Inventory(tuple(found), problem=problem, guessed=guessed)
 
 
 def _find(device: str, granted: int | None, environ: Mapping[str, str]) -> tuple[list[Gpu], str]:

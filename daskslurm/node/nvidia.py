@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from daskslurm.node.gpus import Gpu, named_in
@@ -46,9 +47,10 @@ def _handle(nvml: Any, device: str) -> Any:
         return nvml.nvmlDeviceGetHandleByIndex(int(device))
     if device.startswith("GPU-"):  # CUDA takes any unique start of a UUID, NVML only the whole
         for index in range(nvml.nvmlDeviceGetCount()):
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            if nvml.nvmlDeviceGetUUID(handle).startswith(device):
-                return handle
+            with suppress(nvml.NVMLError):  # it may be another job's GPU that fails
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                if nvml.nvmlDeviceGetUUID(handle).startswith(device):
+                    return handle
     return nvml.nvmlDeviceGetHandleByUUID(device)
 
 

@@ -48,7 +48,7 @@ def find_versions() -> dict[str, str]:
 
 
 def _release(name: str, neighbours: list[str]) -> str:
-    pattern = re.compile(rf"{name}(?:_cu\w+)?-([^-]+)\.dist-info")
+    pattern = re.compile(rf"{name}(?:_cu(?:da)?\d+x?)?-([^-]+)\.dist-info")
     return next((match[1] for match in map(pattern.fullmatch, neighbours) if match), "unknown")
 
 
@@ -57,7 +57,8 @@ def oldest_ucx(versions: dict[str, str]) -> tuple[int, int]:
     return (1, 18) if versions.get("distributed_ucxx", "").startswith(("0.49.", "0.50.", "0.51.")) else _OLDEST_UCX
 
 
-def find_ucx(prefix: str | None, oldest: tuple[int, int] = _OLDEST_UCX) -> Ucx:
+def find_ucx(prefix: str | None, oldest: tuple[int, int] = _OLDEST_UCX, cuda: bool = False) -> Ucx:
+    """With `cuda`, the wheel's UCX is preferred to one on PATH that cannot move GPU memory."""
     if prefix:
         return _inspect(Path(os.path.expandvars(prefix)), oldest)
     program = shutil.which("ucx_info")
@@ -66,9 +67,11 @@ def find_ucx(prefix: str | None, oldest: tuple[int, int] = _OLDEST_UCX) -> Ucx:
     if not wheel:  # in a conda environment, ucxx is linked to the UCX beside it
         places.append(Path(sys.prefix))
     found = [_inspect(place, oldest) for place in places]
-    if usable := next((ucx for ucx in found if ucx.verbs and not ucx.problem), None):
-        return usable
     problem = found[0].problem if program else ""
+    if usable := next((ucx for ucx in found if ucx.verbs and not ucx.problem), None):
+        if not (cuda and wheel) or "cuda" in usable.modules:
+            return usable
+        problem = f"the UCX in {usable.libraries} is built without CUDA"
     if not wheel:
         return Ucx(problem=problem)
     return Ucx("", _release("libucx", sysfs.names(wheel.parent)), _modules(wheel / "lib"), problem)

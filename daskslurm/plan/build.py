@@ -13,6 +13,8 @@ THREAD_CAPS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
     *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"),
 )
+# Dask takes source as a preload. Under security none the command may run in a Python that has Dask alone.
+_PATIENT_UCX = "try: from daskslurm.runtime.comm_ucx import dask_setup\nexcept ImportError: pass"
 
 
 def make_plan(
@@ -49,7 +51,7 @@ def make_plan(
     scheduler = _layer(_process_env(head, head, shapes[head.name]), devices.for_scheduler(head))
     command = role(head, Role({"PYTHONUNBUFFERED": "1"}), Role())
     if mode.ucx and settings.security == "none":
-        command = _with_client_preload(command, "daskslurm.runtime.comm_ucx")
+        command = _with_client_preload(command, _PATIENT_UCX)
     suffix = "+daskslurm" if settings.security == "auth" else ""
     protocol = "tls" if settings.security == "tls" else f"tcp{suffix}"
     return Plan(

@@ -32,13 +32,17 @@ def mode(plan: Plan) -> str:
     return f"mode {plan.shared.mode}" + (f" (auto: {plan.reason})" if plan.reason else "")
 
 
+def shapes(plan: Plan, most: int) -> list[str]:
+    folded = text.fold({name: workers(node) for name, node in plan.nodes.items()})
+    return [f"  {line}" for line in text.few([f"{hosts}: {shape}" for hosts, shape in folded], most, " shapes")]
+
+
 def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
-    shapes = text.fold({name: workers(node) for name, node in plan.nodes.items()})
     size = f"{text.count(len(plan.nodes), 'node')}, {text.count(plan.worker_count, 'worker')}"
     return [
         f"{size}, {mode(plan)}, network {plan.network}",
         f"  {plan.head.name}: scheduler",
-        *(f"  {line}" for line in text.few([f"{hosts}: {shape}" for hosts, shape in shapes], most, " shapes")),
+        *shapes(plan, most),
         *(f"warning: {line}" for line in text.few([*plan.warnings, *warnings], most, "; see --dry-run")),
     ]
 

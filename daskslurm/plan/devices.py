@@ -48,7 +48,8 @@ def _no_gpu(node: NodeFacts, settings: Settings) -> DaskSlurmError:
     if node.gpu_problem:
         return DaskSlurmError(_no_driver(node), f"check `nvidia-smi` there; or {_PLAIN}, or --device cpu")
     if node.ungranted_gpus:
-        fix = "ask Slurm for --gpus-per-node; if it manages no GPUs, and scontrol is absent, set CUDA_VISIBLE_DEVICES"
+        without_scontrol = "start this as `srun env CUDA_VISIBLE_DEVICES=... daskslurm up`"
+        fix = f"ask Slurm for --gpus-per-node; if it manages no GPUs, and scontrol is absent, {without_scontrol}"
         return DaskSlurmError("the job has no GPU here, and those in view may be other jobs'", fix)
     fix = f"ask Slurm for --gpus-per-node, or leave out --device {settings.device}"
     return DaskSlurmError("the job has no GPU here", fix if settings.device == "gpu-plain" else f"{fix}; or {_PLAIN}")
@@ -96,6 +97,9 @@ def warnings(node: NodeFacts, settings: Settings, ucx: bool) -> Iterator[str]:
         device = "gpu-plain" if node.ungranted_gpus[0].vendor == AMD else "gpu"
         seen = f"starting CPU workers, as the job was not given the {text.count(len(node.ungranted_gpus), 'GPU')} here"
         yield f"{seen}; ask Slurm for --gpus-per-node, or where it manages no GPUs pass --device {device}"
+    if node.gpus_guessed:
+        taken = f"Slurm does not say which GPUs are the job's, so it takes the first {len(node.gpus)}"
+        yield f"{taken}, which another job may use too; ask for whole nodes with --exclusive"
     if settings.device == "cpu" and (node.grant.gpus or 0) > 1:
         crowded = f"with --device cpu, every worker's tasks take the first of the {node.grant.gpus} GPUs"
         yield f"{crowded}; --device gpu-plain gives each GPU a worker"

@@ -205,5 +205,5 @@ def serve_open_scheme() -> None:
 
 
 def dask_setup(client: Any) -> None:
-    """The command's clients load this module as a preload."""
+    """The preload of the command's clients."""
     serve_open_scheme()

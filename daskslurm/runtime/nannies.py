@@ -62,6 +62,7 @@ class Nanny(distributed.Nanny):
     async def replace(self, why: str) -> None:
         """Stop a healthy worker. Dask starts another in its place."""
         self.agent.send("restarted", worker=self.name, how=why, code=0)
+        await self.scheduler.daskslurm_expect_exit(worker=self.worker_address)
         with suppress(TimeoutError):  # it has been sent SIGKILL by then
             await self.kill(reason="daskslurm-replace")
 

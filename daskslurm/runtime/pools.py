@@ -34,13 +34,13 @@ class Pools:
         async with self._turn:
             if nanny.is_alive():  # Dask may ask twice for one restart
                 return
-            fits = await _has_room(gpu)
+            free = await _free_memory(gpu)
             holders = [other for other in self._gpus if other.is_alive() and other.started_at < nanny.ended_at]
-            if not fits and holders and self._shared_by_ipc:
+            if free < gpu.pool and holders and self._shared_by_ipc:
                 await asyncio.gather(*(other.replace(f"holds the GPU memory of {nanny.name}") for other in holders))
-                fits = await _has_room(gpu)
-            size = gpu.pool if fits else min(gpu.pool, max(_free(gpu) // 2, 2**20))
-            if not fits:
+                free = await _free_memory(gpu)
+            size = pool_that_fits(gpu.pool, free)
+            if size < gpu.pool:
                 cause = f"worker {nanny.name} restarts with an RMM pool of {text.size(size)}, not {text.size(gpu.pool)}"
                 nanny.agent.send("warning", line=f"{cause}: another process holds the rest of its GPU")
             for plugin in nanny.worker_kwargs["plugins"]:
@@ -48,16 +48,20 @@ class Pools:
                     plugin.initial_pool_size = size
 
 
-def _free(gpu: GpuShape) -> int:
-    pynvml.nvmlInit()
-    return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).free)
+def pool_that_fits(wanted: int, free: int) -> int:
+    """Where it is far short, half of what is free is left to whoever holds the rest. A pool can grow later."""
+    room = free - _CONTEXT if free >= wanted else min(free - _CONTEXT, free // 2)
+    return min(wanted, max(room, 2**20))
 
 
-async def _has_room(gpu: GpuShape) -> bool:
-    give_up = time.monotonic() + _RELEASE_DEADLINE
+async def _free_memory(gpu: GpuShape) -> int:
+    """As soon as it is enough, or else at the deadline."""
+    enough, give_up = gpu.pool + _CONTEXT, time.monotonic() + _RELEASE_DEADLINE
     try:
-        while (free := _free(gpu)) < gpu.pool + _CONTEXT and time.monotonic() < give_up:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        while (free := int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)) < enough and time.monotonic() < give_up:
             await asyncio.sleep(0.1)
     except pynvml.NVMLError:  # the worker finds out for itself
-        return True
-    return free >= gpu.pool
+        return enough
+    return free

@@ -1,9 +1,13 @@
 """Asking UCX and CUDA, inside a worker, what they really use."""
 
 import ctypes
+import json
+import subprocess
+import sys
 import uuid
 from typing import Any
 
+from daskslurm import text
 from daskslurm.runtime.preload import loaded_library
 
 _FIELD_TRANSPORTS = 1 << 3
@@ -97,3 +101,18 @@ def find_gpu() -> dict[str, Any]:
     if not hasattr(driver, "cuDeviceGetUuid_v2") or driver.cuDeviceGetUuid_v2(identity, device):
         return {}
     return {"gpu": str(uuid.UUID(bytes=identity.raw))}
+
+
+def find_gpu_in_child(patience: float) -> dict[str, Any]:
+    """For a plain worker. Once it had started CUDA, its tasks could not fork, nor share an exclusive GPU."""
+    try:
+        child = subprocess.run([sys.executable, "-P", "-m", __name__], stdout=subprocess.PIPE, timeout=patience)
+    except subprocess.TimeoutExpired:
+        return {}  # a slow driver is no fault; the ready line says that the GPUs are not verified
+    if child.returncode:
+        return {"gpu_error": f"a process that started CUDA {text.ending(child.returncode)}"}
+    return dict(json.loads(child.stdout.splitlines()[-1]))
+
+
+if __name__ == "__main__":
+    print(json.dumps(find_gpu()))

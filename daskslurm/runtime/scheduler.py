@@ -29,7 +29,20 @@ def _on_host(serializers: Any) -> list[str]:
 class Scheduler(distributed.Scheduler):
     """Dask shows a server's class name as its type, so ours keep the names of its own."""
 
-    close_reason = ""
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.close_reason = ""
+        self._leaving: set[str] = set()
+        self.handlers["daskslurm_expect_exit"] = self._expect_exit
+
+    def _expect_exit(self, worker: str) -> None:
+        """We are about to restart this healthy worker, and that must not count against its tasks."""
+        self._leaving.add(worker)
+
+    async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
+        expected = expected or address in self._leaving
+        self._leaving.discard(address)
+        return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
 
     async def gather(self, keys: Any, serializers: Any = None) -> Any:
         return await super().gather(keys, serializers=_on_host(serializers))

@@ -44,7 +44,8 @@ class Checks:
         names = {"worker": worker, "peer": peer}
         try:
             address = peer and self._address(peer)
-            return names | await self._ask(worker, "probe", peer=address, gpu=probe["gpu"], cuda=probe["cuda"])
+            details = {"peer": address, "gpu": probe["gpu"], "cuda": probe["cuda"]}
+            return names | await self._ask(worker, "probe", rounds=2 if probe["gpu"] else 1, **details)
         except OSError as error:
             return names | {"silent": describe(error)}
 

@@ -57,7 +57,9 @@ class Checks:
                 self._worker.rpc.reuse(peer, comm)
 
     async def _probe(self, peer: str | None, gpu: bool, cuda: bool, patience: float) -> dict[str, Any]:
-        found = probes.find_gpu() if gpu else {}
+        found = {}
+        if gpu:
+            found = probes.find_gpu() if cuda else await asyncio.to_thread(probes.find_gpu_in_child, patience)
         # Given device memory, a UCX without CUDA would crash.
         if cuda and self._worker.address.startswith("ucx") and not probes.ucx_has_cuda():
             found["device_error"] = "it has no CUDA transport here"

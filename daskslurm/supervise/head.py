@@ -123,7 +123,7 @@ class Head:
             self._plan = plan = await startup.fall_back(plan, proof.ucx_fault)
             startup.warnings.append(f"starting again in {describe.mode(plan)}; {next(iter(proof.faults.values())).fix}")
             if self._request.purpose == "up":
-                logs.say(f"WARNING: {startup.warnings[-1]}")
+                logs.say(f"WARNING: {startup.warnings[-1]}", *describe.shapes(plan, most=6))
             listening = await startup.start(plan)
             proof = await startup.prove(plan)
         return plan, listening, proof

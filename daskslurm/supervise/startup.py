@@ -192,7 +192,7 @@ class Startup:
                 continue  # a node was lost meanwhile, and its neighbour's finding means nothing
             self.findings, by_auto = findings, self._settings.mode == "auto"
             found = proof.judge(members, findings, plan.shared.mode, by_auto)
-            if not found.faults or (by_auto and found.ucx_fault):
+            if not found.faults or (by_auto and found.ucx_fault and not self._roster.can_spare(found.faults)):
                 return found
             self._blame(found.faults)
 

@@ -30,7 +30,23 @@ def test_every_role_waits_for_a_busy_listener_and_none_for_a_dead_one(user, secu
 
 
 def test_our_own_deadline_closes_a_connection_and_harms_nobody(user):
-    assert stall(user, "", "deadline") == [{"answers": ["CommClosedError", "Worker"], "same workers": True}]
+    (outlasted,) = stall(user, IMPATIENT_DASK, "deadline")  # a patient Dask would dial again, and succeed
+    assert outlasted == {"answers": ["CommClosedError", "Worker"], "same workers": True}
+
+
+def test_a_host_that_falls_silent_is_noticed_and_its_work_is_done_elsewhere(user, firewall):
+    job = user.up("-N3 --no-kill", "--mode ucx --min-nodes 2 --node-timeout 6 -- python hold.py").expect("holding")
+    firewall("node03", "iifname ib0 drop")
+    job.expect("warning: going on without node03")
+    user.write("release", "")
+    assert "the sum is 20540" in job.expect("the command succeeded (exit 0)").log
+
+
+@pytest.mark.parametrize("package", ["daskslurm", "distributed_ucxx"])
+def test_under_security_none_the_command_needs_only_dask(user, package):
+    code = f"import sys; sys.modules['{package}'] = None; import distributed\n"
+    code += "print('sum', distributed.Client().submit(sum, [1, 2]).result())"
+    assert "sum 3" in user.up("-N1", ["--mode=ucx", "--security=none", "--", "python", "-c", code]).wait()
 
 
 def test_the_users_client_preload_still_runs_beside_ours(user):

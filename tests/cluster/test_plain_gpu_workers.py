@@ -53,18 +53,17 @@ def test_without_a_drivers_description_slurms_names_are_used_with_a_warning(user
     assert [seen(worker)[1] for _, worker in sorted(found(log)["workers"].items())] == ["0", "1"]
 
 
-def test_a_task_may_start_processes_as_a_data_loader_does(user, stand_in):
+def test_a_task_may_start_processes_and_finds_cuda_not_yet_started(user, stand_in):
     code = """
 import distributed, multiprocessing
 def load():
     child = multiprocessing.get_context("fork").Process()
     child.start(), child.join()
-    return child.exitcode
-print("the child gave", distributed.Client().submit(load).result())
+    return child.exitcode, "libcuda" in open("/proc/self/maps").read()
+print("the task gave", distributed.Client().submit(load).result())
 """
-    assert (
-        "the child gave 0" in user.up("--gpus=1", ["--device=gpu-plain", "--", "python", "-c", code], stand_in).wait()
-    )
+    log = user.up("--gpus=1", ["--device=gpu-plain", "--", "python", "-c", code], stand_in).wait()
+    assert "1 distinct GPU" in log and "the task gave (0, False)" in log
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,19 @@ def pids():
     return dict(client.run(lambda dask_worker: (dask_worker.name, os.getpid()), on_error="ignore").values())
 
 
+def wait_for_file(path):
+    while not os.path.exists(path):
+        time.sleep(0.05)
+
+
 before = pids()
 first, second = sorted(before)
 made = client.submit(frames.make, 1_000_000, workers=[first])
 assert client.submit(frames.examine, made, workers=[second]).result() != "DAMAGED"
 del made
+bystander = client.submit(wait_for_file, os.path.abspath("release"), workers=[second])
+while not any(client.call_stack().values()):
+    time.sleep(0.05)
 if sys.argv[1:] == ["hog"]:  # this command takes the dead worker's place on its GPU
     os.kill(before[first], signal.SIGSTOP)
     hog = [rmm.DeviceBuffer(size=500 * 2**20) for _ in range(20)]
@@ -31,6 +39,9 @@ give_up = time.monotonic() + 90
 while len(after := pids()) < 2 or after[first] == before[first]:
     assert time.monotonic() < give_up, after
     time.sleep(0.2)
+assert client.run_on_scheduler(lambda dask_scheduler, key: dask_scheduler.tasks[key].suspicious, key=bystander.key) == 0
+open("release", "w").close()
+bystander.result()
 again = client.submit(frames.make, 2_000_000, workers=[first])
 found = {
     "replaced": sorted(name for name in after if after[name] != before[name]),

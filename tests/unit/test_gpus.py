@@ -72,6 +72,14 @@ def test_a_pools_maximum_leaves_room_unless_the_user_has_asked_for_more(memory, 
     assert made.head.workers[1].gpu.pool_maximum == maximum * GIB
 
 
+@pytest.mark.rapids
+@pytest.mark.parametrize(("free", "size"), [(16, 10), (10.5, 10), (10.25, 9.75), (6, 3), (0.75, 0.25)])
+def test_a_restarted_workers_pool_leaves_room_for_its_context(free, size):
+    from daskslurm.runtime.pools import pool_that_fits
+
+    assert pool_that_fits(10 * GIB, int(free * GIB)) == size * GIB
+
+
 def test_managed_memory_keeps_auto_from_nvlink():
     linked, managed = [fabric_node(ports=(), gpus=nodes.gpus(2, nvlink=True))], {"rmm_managed_memory": True}
     assert plan(linked, worker_option=managed).shared.mode == "tcp"

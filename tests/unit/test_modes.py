@@ -59,6 +59,7 @@ def test_ib_leaves_transports_and_devices_to_ucx_and_loads_the_sites():
         assert set(role.config) == {"distributed-ucxx.create-cuda-context", "distributed-ucxx.rmm.pool-size"}
         assert role.env["LD_LIBRARY_PATH"] == "/opt/ucx/lib:/mine"
         assert role.env["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] == "true"
+        assert role.env["UCX_MEMTYPE_CACHE"] == "n"
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from importlib.machinery import PathFinder
+
 import pytest
 
 from daskslurm.node import cgroup, software, spill
@@ -57,6 +59,27 @@ def test_a_sites_ucx_is_found_on_path(tmp_path, monkeypatch, version, missing, p
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     for ucx in (software.find_ucx(None), software.find_ucx(str(tmp_path))):
         assert problem in ucx.problem and ucx.verbs == (not problem)
+
+
+@pytest.mark.rapids
+@pytest.mark.parametrize(
+    ("modules", "cuda", "sites"), [(["ib"], False, True), (["ib"], True, False), (["ib", "cuda"], True, True)]
+)
+def test_gpu_workers_get_the_wheels_ucx_if_the_sites_has_no_cuda(tmp_path, monkeypatch, modules, cuda, sites):
+    names = ["libucp.so", "libuct.so", "libucs.so", *(f"ucx/libuct_{name}.so" for name in modules)]
+    write(tmp_path, {f"lib/{name}": "" for name in names} | {"bin/ucx_info": "#!/bin/sh"})
+    (tmp_path / "bin/ucx_info").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    ucx = software.find_ucx(None, cuda=cuda)
+    assert (bool(ucx.libraries), "built without CUDA" in ucx.problem) == (sites, not sites)
+
+
+def test_a_package_is_not_given_the_version_of_its_namesake(tmp_path, monkeypatch):
+    installed = ["cupy_cuda12x-14.0", "numba_cuda-0.2", "rmm_cu13-26.10"]
+    write(tmp_path, {f"{name}.dist-info/METADATA": "" for name in installed})
+    write(tmp_path, {f"{name}/__init__.py": "" for name in ("cupy", "numba", "rmm")})
+    monkeypatch.setattr(software, "find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)]))
+    assert software.find_versions().items() >= {"cupy": "14.0", "numba": "unknown", "rmm": "26.10"}.items()
 
 
 @pytest.mark.parametrize(("ucxx", "accepted"), [("0.49.0", True), ("0.51.1", True), ("0.52.0", False)])
