@@ -27,8 +27,8 @@ first, second = sorted(before)
 made = client.submit(frames.make, 1_000_000, workers=[first])
 assert client.submit(frames.examine, made, workers=[second]).result() != "DAMAGED"
 del made
-bystander = client.submit(wait_for_file, os.path.abspath("release"), workers=[second])
-while not any(client.call_stack().values()):
+running = client.map(wait_for_file, [os.path.abspath("release")] * 2, pure=False)
+while len(client.call_stack()) < 2:
     time.sleep(0.05)
 if sys.argv[1:] == ["hog"]:  # this command takes the dead worker's place on its GPU
     os.kill(before[first], signal.SIGSTOP)
@@ -39,9 +39,10 @@ give_up = time.monotonic() + 90
 while len(after := pids()) < 2 or after[first] == before[first]:
     assert time.monotonic() < give_up, after
     time.sleep(0.2)
-assert client.run_on_scheduler(lambda dask_scheduler, key: dask_scheduler.tasks[key].suspicious, key=bystander.key) == 0
+# Only the task of the worker that was killed is under suspicion.
+assert client.run_on_scheduler(lambda dask_scheduler: sum(one.suspicious for one in dask_scheduler.tasks.values())) == 1
 open("release", "w").close()
-bystander.result()
+client.gather(running)
 again = client.submit(frames.make, 2_000_000, workers=[first])
 found = {
     "replaced": sorted(name for name in after if after[name] != before[name]),
