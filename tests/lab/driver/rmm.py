@@ -5,10 +5,14 @@ A pool here does not grow. It only remembers its maximum, and what does not fit 
 """
 
 import ctypes
+import sys
+import sysconfig
 import threading
 import weakref
 from types import SimpleNamespace
 
+# Older ucxx imports the real wheel's compiled types, which load on any machine. It makes no use of them here.
+__path__ = [f"{sysconfig.get_path('platlib')}/rmm"]
 _OUT_OF_MEMORY = 2
 _ALIGNMENT = 256
 
@@ -103,3 +107,4 @@ def get_current_device_resource():
 
 _pool = None
 mr = SimpleNamespace(PoolMemoryResource=PoolMemoryResource, get_current_device_resource=get_current_device_resource)
+sys.modules[f"{__name__}.mr"] = mr  # or the wheel's modules would import their own
