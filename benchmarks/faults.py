@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from tests.lab.hosts import wait_until
 from tests.lab.user import found
 
-AGENT = r"^\S*python\S* -P -m daskslurm.supervise.task_main"
+AGENT = r"^\S*python\S* -P -m daskslurm.agent"
 TIMEOUT = 6
 NOW = "date +%s.%N > fault"
 # Python reads sitecustomize.py at start, on every node.

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from daskslurm.cluster import Cluster
 
 __all__ = ["Cluster", "DaskSlurmError", "connect", "ending"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {"Cluster": "cluster", "connect": "client", "ending": "client"}
 

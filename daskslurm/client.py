@@ -16,6 +16,9 @@ _CONNECT_DEADLINE = 30.0
 
 def ending() -> bool:
     """Inside the command: is the job's time limit near, or has it been warned by a signal?"""
+    local = os.environ.get(paths.ENDING_VARIABLE)
+    if local and os.path.isdir(os.path.dirname(local)):  # the command may have passed the variable to another node
+        return os.path.exists(local)
     run = os.environ.get(paths.RUN_VARIABLE)
     return bool(run and paths.RunDirectory(Path(run)).ending_flag.exists())
 
@@ -26,9 +29,9 @@ def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: 
     Leave `job` out if you have one live cluster. `via="localhost:PORT"` names the near end of a tunnel to the
     scheduler. Raises `DaskSlurmError`, with the root cause if the cluster has failed.
     """
+    from daskslurm.jobs import lookup, waiting
     from daskslurm.runtime import guard
     from daskslurm.runtime.linked_client import LinkedClient
-    from daskslurm.supervise import lookup, waiting
 
     try:
         seconds = kinds.TIMEOUT.parse(timeout)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
+from daskslurm.jobs import lookup, submission, waiting
 from daskslurm.rundir.records import Outcome, Progress
 from daskslurm.settings import kinds
 from daskslurm.settings.resolve import resolve
 from daskslurm.slurm import job as slurm_job
-from daskslurm.supervise import lookup, submission, waiting
 
 if TYPE_CHECKING:
     from distributed import Client

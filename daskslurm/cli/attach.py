@@ -26,9 +26,9 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
     Example:
       daskslurm attach 4711 --nodes 'node[01-04]'
     """
+    from daskslurm.jobs import lookup
     from daskslurm.slurm import commands, step, task
     from daskslurm.slurm import job as slurm_job
-    from daskslurm.supervise import lookup
 
     if not shutil.which("tmux"):
         raise DaskSlurmError("tmux is not on PATH", "install it, load its module, or use `daskslurm exec`")

@@ -38,15 +38,17 @@ def command(bandwidth: bool, as_json: bool, **values: Any) -> int:
     Example:
       salloc -N 4 daskslurm doctor --bandwidth
     """
+    from daskslurm.cli import start
     from daskslurm.errors import Status
     from daskslurm.plan import bandwidth as links
     from daskslurm.plan import diagnosis
+    from daskslurm.plan.survey import Survey
+    from daskslurm.report import conclusion
+    from daskslurm.rundir.records import Purpose
     from daskslurm.settings.resolve import resolve
-    from daskslurm.supervise import aftermath, start
-    from daskslurm.supervise.startup import Survey
 
     settings = resolve(flags.given(values))
-    result = start.start(settings, (), "bandwidth" if bandwidth else "survey")
+    result = start.start(settings, (), Purpose.BANDWIDTH if bandwidth else Purpose.SURVEY)
     if not (result.run and result.outcome):
         return result.status
     modes = {}
@@ -75,7 +77,7 @@ def command(bandwidth: bool, as_json: bool, **values: Any) -> int:
                 bandwidth and not result.status,
             )
     if result.status or not modes:
-        return aftermath.conclude(result.run, result.outcome)
+        return conclusion.conclude(result.run, result.outcome)
     return Status.OK if modes[settings.mode]["works"] else Status.UNAVAILABLE
 
 

@@ -15,7 +15,7 @@ def command(job: str | None) -> None:
       daskslurm down 4711
     """
     from daskslurm.errors import DaskSlurmError
-    from daskslurm.supervise import lookup, waiting
+    from daskslurm.jobs import lookup, waiting
 
     found = lookup.find(job)
     if not found.live:

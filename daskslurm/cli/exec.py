@@ -23,9 +23,9 @@ def command(words: tuple[str, ...]) -> int:
     import subprocess
 
     from daskslurm.errors import Status, UsageError
+    from daskslurm.jobs import lookup
     from daskslurm.rundir import paths
     from daskslurm.slurm import commands, step, task
-    from daskslurm.supervise import lookup
 
     named = bool(words) and (paths.is_job_id(words[0]) or (words[1:2] == ("--",) and words[0][:1].isdigit()))
     argv = words[named:][words[named : named + 1] == ("--",) :]

@@ -22,9 +22,9 @@ def command(job: str | None, wanted: str | None, follow: bool) -> None:
       daskslurm logs 4711 --node node03 -f
     """
     from daskslurm.errors import DaskSlurmError, UsageError
+    from daskslurm.jobs import lookup, waiting
     from daskslurm.rundir.records import Request
     from daskslurm.slurm import task
-    from daskslurm.supervise import lookup, waiting
 
     found = lookup.find(job, ended_too=True)
     if not found.run and not found.live:

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NoReturn
 
-from daskslurm.supervise import signals
+from daskslurm.process import signals
 
 
 def main() -> NoReturn:

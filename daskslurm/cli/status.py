@@ -8,7 +8,7 @@ from daskslurm import text
 from daskslurm.cli import output
 
 if TYPE_CHECKING:
-    from daskslurm.supervise.lookup import Sighting
+    from daskslurm.jobs.lookup import JobStatus
 
 _MOST_ENDED = 5
 
@@ -23,7 +23,7 @@ def command(job: str | None, as_json: bool) -> None:
     Example:
       daskslurm status 4711
     """
-    from daskslurm.supervise import lookup
+    from daskslurm.jobs import lookup
 
     if job:
         found = lookup.find(job)
@@ -43,32 +43,41 @@ def command(job: str | None, as_json: bool) -> None:
         click.echo("You have no clusters. `daskslurm submit` starts one.")
 
 
-def _describe(found: "Sighting") -> dict[str, Any]:
+def _describe(found: "JobStatus") -> dict[str, Any]:
+    from daskslurm.jobs import control, lookup, waiting
+    from daskslurm.protocol.hellos import Load, Status
     from daskslurm.rundir.records import Progress, Submission
-    from daskslurm.supervise import control, lookup, waiting
+    from daskslurm.rundir.store import Unreadable
 
     run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
-    progress, submission = run.read(Progress) if run else None, found.job.read(Submission)
-    answer = control.ask(run, "status") if run and ready else None
-    snapshot = answer["snapshot"] if answer else {}
+    state, problem = found.state, found.problem
+    progress = submission = answer = None
+    try:
+        progress, submission = run.read(Progress) if run else None, found.job.read(Submission)
+        if run and state == lookup.RUNNING and not (answer := control.ask(run, Status)):
+            state = "unreachable"
+    except Unreadable as error:
+        problem = error
+    load = answer.snapshot if answer else Load()
+    planned_workers = progress.workers if progress else None
     running = entry and entry.end and found.live and found.state != lookup.PENDING
     detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
     return {
         "job": found.job.id,
-        "state": "unreachable" if ready and not answer else found.state,
-        "detail": detail,
+        "state": state,
+        "detail": str(problem) if problem else detail,
         "nodes": progress.nodes if progress else (entry.nodes or None) if entry else None,
-        "workers": snapshot.get("workers", progress.workers if progress else None),
+        "workers": planned_workers if load.workers is None else load.workers,
         "mode": progress.mode if progress else submission.mode if submission else None,
         "seconds_left": max(0, round((entry.end or 0) - time.time())) if entry and running else None,
         "transport": ready.transport if ready else None,
         "scheduler_address": ready.address if ready else None,
         "scheduler_file": ready.scheduler_file if ready else None,
         "dashboard_link": ready.dashboard_link() if ready else None,
-        "memory_used": snapshot.get("memory_used"),
-        "memory_limit": snapshot.get("memory_limit"),
-        "restarts": answer["restarts"] if answer else None,
-        "lost_nodes": sorted(answer["lost"]) if answer else None,
+        "memory_used": load.memory_used,
+        "memory_limit": load.memory_limit,
+        "restarts": answer.restarts if answer else None,
+        "lost_nodes": sorted(answer.lost) if answer else None,
         "exit_status": outcome.status if outcome else None,
         "run_directory": str(run.path) if run else None,
     }
@@ -80,8 +89,8 @@ def _row(one: dict[str, Any]) -> list[str]:
     return ["-" if cell is None else str(cell) for cell in cells]
 
 
-def _show_one(found: "Sighting") -> None:
-    from daskslurm.supervise import greeting
+def _show_one(found: "JobStatus") -> None:
+    from daskslurm.report.ready import directions
 
     one = _describe(found)
     job, state, nodes, workers, mode, left = _row(one)
@@ -104,4 +113,4 @@ def _show_one(found: "Sighting") -> None:
         if value not in (None, "-"):
             click.echo(f"  {label:<10} {value}")
     if found.ready:
-        click.echo("\n".join(greeting.directions(found.ready, job, token=True)))
+        click.echo("\n".join(directions(found.ready, job, token=True)))

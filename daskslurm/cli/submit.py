@@ -7,7 +7,7 @@ import click
 from daskslurm.cli import flags, output
 
 if TYPE_CHECKING:
-    from daskslurm.supervise.lookup import Sighting
+    from daskslurm.jobs.lookup import JobStatus
 
 _RELEASE_DEADLINE = 60.0
 
@@ -27,9 +27,9 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
     Example:
       daskslurm submit -N 4 -t 1:00:00 --exclusive --mem 0 -- python job.py
     """
+    from daskslurm.jobs import submission
     from daskslurm.settings.resolve import resolve
     from daskslurm.slurm import commands, job
-    from daskslurm.supervise import submission
 
     given = flags.given(values)
     settings = resolve(given)
@@ -54,37 +54,38 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
         raise
 
 
-def _greet(submitted: "Sighting") -> int:
+def _greet(submitted: "JobStatus") -> int:
+    from daskslurm.jobs import waiting
+    from daskslurm.report.ready import ready_lines
     from daskslurm.rundir.records import Progress
-    from daskslurm.supervise import greeting, waiting
 
     # The queue takes as long as it takes; once the job runs, its own start time-out bounds the wait.
     with output.progress(f"job {submitted.job.id}") as show:
         now, ready = waiting.until_ready(submitted, math.inf, show)
     assert now.run is not None
     progress = now.run.read(Progress) or Progress("")
-    for line in greeting.ready_lines(ready, progress, now.job.id, serving=True, token=sys.stderr.isatty()):
+    for line in ready_lines(ready, progress, now.job.id, serving=True, token=sys.stderr.isatty()):
         output.say(line)
     return 0
 
 
-def _stream(submitted: "Sighting", appends: bool) -> int:
+def _stream(submitted: "JobStatus", appends: bool) -> int:
     from daskslurm.cli.job_log import JobLog
     from daskslurm.errors import Status
-    from daskslurm.supervise import lookup, waiting
+    from daskslurm.jobs import lookup, waiting
 
     job_id = submitted.job.id
     log = JobLog(job_id, appends)
-    sightings = waiting.follow(submitted)
+    statuses = waiting.follow(submitted)
     with output.progress(f"job {job_id}") as show:
-        for now in sightings:
+        for now in statuses:
             if now.state != lookup.PENDING:
                 break
             show(waiting.describe(now))
     log.locate()  # some of a name, such as %N, is known only once the job runs
     while now.live:
         log.copy()
-        now = next(sightings)
+        now = next(statuses)
     ended = waiting.until_released(job_id, _RELEASE_DEADLINE)
     log.finish()
     if now.outcome:

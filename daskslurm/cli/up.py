@@ -17,8 +17,9 @@ def command(argv: tuple[str, ...], **values: Any) -> int:
     Example:
       daskslurm up --mode ib -- python job.py
     """
+    from daskslurm.cli import start
+    from daskslurm.report import conclusion
     from daskslurm.settings.resolve import resolve
-    from daskslurm.supervise import aftermath, start
 
     settings = resolve(flags.given(values))
     result = start.start(settings, argv)
@@ -27,4 +28,4 @@ def command(argv: tuple[str, ...], **values: Any) -> int:
     if settings.dry_run and result.status == 0:
         click.echo("\n".join(result.outcome.lines))
         return 0
-    return aftermath.conclude(result.run, result.outcome)
+    return conclusion.conclude(result.run, result.outcome)

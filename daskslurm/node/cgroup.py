@@ -2,6 +2,7 @@
 
 import math
 import re
+import signal
 from pathlib import Path
 
 from daskslurm.node import sysfs
@@ -51,3 +52,17 @@ def oom_kills(proc: Path = PROC) -> int:
         if match := re.search(r"^oom_kill (\d+)", events, re.MULTILINE):
             return int(match[1])
     return 0
+
+
+class OomKills:
+    """Matches the kernel's count of kills for want of memory with the deaths that we see."""
+
+    def __init__(self) -> None:
+        self._explained = oom_kills()
+
+    def explain(self, code: int) -> bool:
+        """Whether it was the kernel that killed a process that ended with `code`."""
+        if code not in (-signal.SIGKILL, 128 + signal.SIGKILL) or oom_kills() <= self._explained:
+            return False
+        self._explained += 1
+        return True

@@ -2,26 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from daskslurm.plan import proof
+from daskslurm.plan.findings import Finding, Measurement
 from daskslurm.plan.model import NodePlan
 
 _SLOW = 0.5  # of the median link
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """One worker's rate to another."""
-
-    worker: str
-    peer: str
-    device: bool  # GPU memory, not the host's
-    same_node: bool
-    rate: float = 0  # bytes per second
-    lanes: tuple[tuple[str, ...], ...] = ()
-    peer_access: bool = False  # its GPU can read the memory of the next on its node
-    error: str = ""
 
 
 def to_measure(nodes: Sequence[NodePlan]) -> list[Measurement]:
@@ -70,5 +56,5 @@ def _gpu_transport(link: Measurement, mode: str) -> str:
         return "tcp, through host memory"
     if link.same_node and link.peer_access and any(transport == "cuda_ipc" for transport, _ in link.lanes):
         return "UCX cuda_ipc"
-    lanes = proof.describe_lanes([proof.Finding(link.worker, lanes=link.lanes)])
+    lanes = proof.describe_lanes([Finding(link.worker, lanes=link.lanes)])
     return f"UCX {lanes}" if lanes else "UCX, which does not tell its lanes"

@@ -4,7 +4,13 @@ import json
 from collections.abc import Callable, Iterator
 
 from daskslurm import text
+from daskslurm.node.facts import TELLING_VARIABLES
+from daskslurm.plan.build import THREAD_CAPS
 from daskslurm.plan.model import NodePlan, Plan, Role
+from daskslurm.settings import kinds
+from daskslurm.settings.options import OPTIONS, Settings
+
+_HIDDEN = "(hidden)"
 
 
 def _span(values: list[int], show: Callable[[int], str] = text.size) -> str:
@@ -47,14 +53,16 @@ def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
     ]
 
 
-def roles(plan: Plan) -> Iterator[str]:
+def roles(plan: Plan, settings: Settings) -> Iterator[str]:
     """Each role's effective settings, for --dry-run."""
+    secret = [name for name, option in OPTIONS.items() if option.kind in kinds.MAY_BE_SECRET]
+    given = {key for name in secret for key in getattr(settings, name)}
     yield f"scheduler on {plan.head.name}"
     addresses = dict.fromkeys([plan.shared.published_address, plan.head.address])
     yield f"  listens {', '.join(f'{plan.shared.protocol}://{address}' for address in addresses)}"
-    yield from _role(plan.scheduler_role)
+    yield from _role(plan.scheduler_role, given)
     described = {
-        name: "\n".join([f"  spills  under {node.spill_parent}", *_role(node.worker_role)])
+        name: "\n".join([f"  spills  under {node.spill_parent}", *_role(node.worker_role, given)])
         for name, node in plan.nodes.items()
     }
     for hosts, block in text.fold(described):
@@ -64,12 +72,15 @@ def roles(plan: Plan) -> Iterator[str]:
             yield f"  preload {', '.join(modules)}"
         yield block
     yield f"command on {plan.head.name}"
-    yield from _role(plan.command_role)
+    yield from _role(plan.command_role, given)
 
 
-def _role(role: Role) -> Iterator[str]:
+def _role(role: Role, given: set[str]) -> Iterator[str]:
+    """A job log is often readable by others, so the text that the user gave is left out."""
     for name, value in sorted(role.env.items()):
-        yield f"  env     {name}={value}"
+        hidden = name in given and not name.startswith((*TELLING_VARIABLES, *THREAD_CAPS))
+        yield f"  env     {name}={_HIDDEN if hidden else value}"
     for label, values in (("set", role.config), ("option", role.options)):
         for key, setting in sorted(values.items()):
-            yield f"  {label:<7} {key}={json.dumps(setting, ensure_ascii=False)}"
+            hidden = key in given and isinstance(setting, str | list | dict)
+            yield f"  {label:<7} {key}={_HIDDEN if hidden else json.dumps(setting, ensure_ascii=False)}"

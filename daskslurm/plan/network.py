@@ -10,7 +10,7 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.interfaces import Interface
-from daskslurm.plan.model import for_each
+from daskslurm.plan.model import Refusal, for_each
 
 LOOPBACK = Interface("lo", "127.0.0.1", 8, "loopback")
 _FABRICS = ("infiniband", "slingshot")
@@ -73,16 +73,19 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
         raise DaskSlurmError(cause, "leave out --interface, or pass one of those names or subnets")
 
     options = for_each(nodes, choices)
-    networks, strays = [], set()
+    networks = []
+    strays: list[set[str]] = []
     for anchor in options[head.name]:
         members = {node.name: _towards(anchor, node, options[node.name], bool(wanted)) for node in nodes[1:]}
         found = {name: member for name, member in members.items() if member}
-        strays |= members.keys() - found.keys()
+        strays.append(members.keys() - found.keys())
         if len(found) == len(members):
             networks.append(Network({head.name: anchor, **found}))
     if not networks:
-        cause = f"no network joins {head.name} with all of {text.hosts(strays)}"
-        raise DaskSlurmError(cause, "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones")
+        fewest = min(strays, key=len)
+        fix = "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones"
+        cause = f"no network joins {head.name} with all of {text.hosts(fewest)}"
+        raise Refusal(dict.fromkeys(sorted(fewest), DaskSlurmError(cause, fix)))
     # Where all else ties, take the network that needs no router.
     return sorted(networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True)
 

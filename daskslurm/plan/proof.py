@@ -9,35 +9,13 @@ from dataclasses import dataclass, field
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.node.gpus import NVIDIA
+from daskslurm.plan.findings import Finding, Probe
 from daskslurm.plan.model import NodePlan, WorkerShape
 from daskslurm.plan.modes import CUDA_FIX
 
 _RDMA = re.compile(r"(rc|dc|ud)(_\w+)?|srd")
 _FIREWALL = "workers listen on free ports: open them between nodes, or pass another --interface"
 _RAILS = "every port that UCX uses must reach every other: list such ports in UCX_NET_DEVICES, or use --mode tcp"
-
-
-@dataclass(frozen=True)
-class Probe:
-    worker: str
-    peer: str | None
-    gpu: bool  # ask CUDA which GPU the worker has
-    cuda: bool = False  # it is dask-cuda's, so it must be able to send device memory
-    gpu_peers: tuple[str, ...] = ()  # to whom it sends some
-
-
-@dataclass(frozen=True)
-class Finding:
-    worker: str
-    peer: str | None = None
-    lanes: tuple[tuple[str, ...], ...] = ()  # transport and device
-    library: str = ""
-    gpu: str = ""
-    gpu_error: str = ""
-    unreachable: str = ""  # the peer, for the worker
-    silent: str = ""  # the worker, for the scheduler
-    device_error: str = ""  # why it cannot send device memory
-    device_moved: bool = False
 
 
 @dataclass

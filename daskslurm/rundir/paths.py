@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from daskslurm import codec, text
+from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir import store
-from daskslurm.rundir.records import Pointer, Submission
+from daskslurm.rundir.records import Outcome, Pointer, Record, Request, Submission
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Record)
 
 HOME_VARIABLE = "DASKSLURM_HOME"
 RUN_VARIABLE = "DASKSLURM_RUN"
+# The command's own copy of the ending flag, on its node's disk, where a stall of the home does not hold it up.
+ENDING_VARIABLE = "DASKSLURM_ENDING"
 LOCAL = "_local"  # in place of a Slurm cluster's name
 KEEP_DAYS = 30
 _JOB = re.compile(r"\d+|local-[\w.-]+")
@@ -41,12 +43,18 @@ def is_job_id(name: str) -> bool:
 class _Directory:
     path: Path
 
-    def write(self, record: object) -> None:
-        store.write_record(self.path / f"{type(record).__name__.lower()}.json", record)
+    def write(self, record: Record) -> None:
+        store.write_record(self.path / record.FILE, record)
 
     def read(self, kind: type[T]) -> T | None:
-        record = store.read_record(self.path / f"{kind.__name__.lower()}.json")
-        return None if record is None else codec.load(kind, record)
+        """Raises `store.Unreadable`."""
+        return store.load_record(self.path / kind.FILE, kind)
+
+    def changed(self) -> float:
+        try:
+            return self.path.stat().st_mtime
+        except OSError:
+            return time.time()
 
 
 class RunDirectory(_Directory):
@@ -63,6 +71,15 @@ class RunDirectory(_Directory):
     @property
     def summary_file(self) -> Path:
         return self.path / "summary.json"
+
+    def reserve_space(self) -> None:
+        """For the two last records, so that they can be written after the disk has filled."""
+        for path in (self.path / Outcome.FILE, self.summary_file):
+            store.reserve(path)
+
+    def release_space(self) -> None:
+        for path in (self.path / Outcome.FILE, self.summary_file):
+            store.release(path)
 
     def log(self, node: str) -> Path:
         return self.path / f"{node}.log"
@@ -133,14 +150,11 @@ class JobDirectory(_Directory):
         store.write_record(self.path / f"step-{step}.json", Pointer(run.path.name))
 
     def announced(self, step: str) -> RunDirectory | None:
-        record = store.read_record(self.path / f"step-{step}.json")
-        return RunDirectory(self.path / codec.load(Pointer, record).run) if record else None
+        pointer = store.load_record(self.path / f"step-{step}.json", Pointer)
+        return RunDirectory(self.path / pointer.run) if pointer else None
 
     def changed(self) -> float:
-        try:
-            return max(path.stat().st_mtime for path in (self.path, *(run.path for run in self.runs())))
-        except OSError:
-            return time.time()
+        return max([super().changed(), *(run.changed() for run in self.runs())])
 
 
 def _unwritable(path: Path, why: str | None) -> DaskSlurmError:
@@ -154,9 +168,9 @@ def prune(jobs: list[JobDirectory], live: Container[str]) -> None:
         if job.id in live or time.time() - job.changed() < KEEP_DAYS * 86400:
             continue
         for run in job.runs():
-            if "request.json" in store.listing(run.path):
+            if Request.FILE in store.listing(run.path):
                 shutil.rmtree(run.path, ignore_errors=True)
-        ours = re.compile(rf"step-[\d.]+json|scheduler\.json|{Submission.__name__.lower()}\.json")
+        ours = re.compile(rf"step-[\d.]+json|scheduler\.json|{re.escape(Submission.FILE)}")
         try:
             for name in filter(ours.fullmatch, store.listing(job.path)):
                 (job.path / name).unlink()

@@ -1,20 +1,46 @@
 """What is stored. A field may be added with a default; any other change needs a new format and a migration."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, ClassVar, Protocol
 
 FORMAT = 1
+
+
+class Record(Protocol):
+    FILE: ClassVar[str]
+
+
+class Purpose(StrEnum):
+    UP = "up"
+    SURVEY = "survey"  # starts nothing
+    BANDWIDTH = "bandwidth"
+
+
+class Phase(StrEnum):
+    """In their order. The values are stored, and also shown."""
+
+    JOINING = "starting agents"
+    CHECKING = "checking nodes"
+    NETWORK = "testing the network"
+    SCHEDULER = "starting the scheduler"
+    WORKERS = "starting workers"
+    PROVING = "proving connections"
+    RUNNING = "running"
+    STOPPING = "stopping"
 
 
 @dataclass(frozen=True)
 class Request:
     """What was asked for, as resolved where `up` was typed."""
 
+    FILE: ClassVar[str] = "request.json"
+
     job: str
     nodes: tuple[str, ...]
     settings: dict[str, Any]
     command: tuple[str, ...] = ()
-    purpose: str = "up"  # or survey, which starts nothing, or bandwidth
+    purpose: Purpose = Purpose.UP
     created: float = 0
     launcher: bool = False
     directory: str = "/"
@@ -32,6 +58,8 @@ class Request:
 class Contact:
     """Where the head listens."""
 
+    FILE: ClassVar[str] = "contact.json"
+
     node: str
     addresses: tuple[str, ...]
     port: int
@@ -39,6 +67,8 @@ class Contact:
 
 @dataclass(frozen=True)
 class Progress:
+    FILE: ClassVar[str] = "progress.json"
+
     phase: str
     nodes: int = 0
     expected_nodes: int = 0
@@ -49,6 +79,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Ready:
+    FILE: ClassVar[str] = "ready.json"
+
     address: str
     scheduler_id: str
     scheduler_file: str
@@ -80,6 +112,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Outcome:
+    FILE: ClassVar[str] = "outcome.json"
+
     status: int
     reason: str
     finished: float = 0
@@ -91,6 +125,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Submission:
+    FILE: ClassVar[str] = "submission.json"
+
     created: float
     mode: str
 

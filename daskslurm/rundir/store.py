@@ -6,11 +6,36 @@ import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from daskslurm import codec, text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir.records import FORMAT
+
+T = TypeVar("T")
+_RESERVED = 65536
+
+
+class Unreadable(DaskSlurmError):
+    """A record that is there, and cannot be used."""
+
+
+def _damaged(path: Path) -> Unreadable:
+    return Unreadable(f"{text.path(path)} is damaged", "delete that file")
+
+
+def _reserved_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.reserved")
+
+
+def reserve(path: Path) -> None:
+    with suppress(OSError):  # random, or a file system that compresses would keep no space for it
+        write_whole(_reserved_for(path), secrets.token_hex(_RESERVED // 2))
+
+
+def release(path: Path) -> None:
+    with suppress(OSError):
+        _reserved_for(path).unlink()
 
 
 def write_whole(path: Path, content: str, replace: bool = True) -> None:
@@ -24,9 +49,22 @@ def write_whole(path: Path, content: str, replace: bool = True) -> None:
             draft.unlink()
 
 
-def write_record(path: Path, record: object) -> None:
+def _write_in_reserved_space(path: Path, content: str) -> bool:
     try:
-        write_whole(path, json.dumps({"format": FORMAT, **codec.plain(record)}, indent=1))
+        with _reserved_for(path).open("r+") as file:
+            file.write(content)
+            file.truncate()
+        _reserved_for(path).replace(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def write_record(path: Path, record: object) -> None:
+    content = json.dumps({"format": FORMAT, **codec.plain(record)}, indent=1)
+    try:
+        if not _write_in_reserved_space(path, content):
+            write_whole(path, content)
     except OSError as error:
         fix = "free some space there, or set DASKSLURM_HOME to another directory that all nodes see"
         raise DaskSlurmError(f"cannot write {text.path(path)}: {error.strerror}", fix) from None
@@ -50,18 +88,24 @@ def read_record(path: Path) -> dict[str, Any] | None:
         with path.open() as file:
             # A record names a command to run, or an address to trust.
             if os.fstat(file.fileno()).st_uid != os.geteuid():
-                raise DaskSlurmError(
-                    f"{text.path(path)} is another account's", "set DASKSLURM_HOME to your own directory"
-                )
+                raise Unreadable(f"{text.path(path)} is another account's", "set DASKSLURM_HOME to your own directory")
             record = json.load(file)
         version = int(record["format"])
     except OSError:
         return None
-    except (ValueError, KeyError, TypeError):
-        raise DaskSlurmError(f"{text.path(path)} is damaged", "delete that file") from None
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise _damaged(path) from None
     if version > FORMAT:
-        raise DaskSlurmError(f"{text.path(path)} was written by a newer daskslurm", "upgrade daskslurm")
+        raise Unreadable(f"{text.path(path)} was written by a newer daskslurm", "upgrade daskslurm")
     return dict(record)
+
+
+def load_record(path: Path, kind: type[T]) -> T | None:
+    record = read_record(path)
+    try:
+        return None if record is None else codec.load(kind, record)
+    except (TypeError, ValueError):
+        raise _damaged(path) from None
 
 
 def pauses(first: float = 0.02, longest: float = 1.0) -> Iterator[float]:

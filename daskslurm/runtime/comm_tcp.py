@@ -8,7 +8,8 @@ from tornado.iostream import IOStream, StreamClosedError
 
 from daskslurm.auth import handshake
 from daskslurm.auth.gate import Gate
-from daskslurm.runtime import guard
+from daskslurm.runtime import guard, private_names
+from daskslurm.runtime.private_names import Use
 
 PREFIX = "tcp+daskslurm://"
 
@@ -69,3 +70,6 @@ class Listener(tcp.TCPListener):
 class Backend(tcp.TCPBackend):
     _connector_class = Connector
     _listener_class = Listener
+
+    def __init__(self) -> None:
+        private_names.require(Use.AUTHENTICATION)  # or a listener would let anybody in

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import dask
 import dask_cuda.cuda_worker
 from dask_cuda.plugins import CPUAffinity
-from distributed import Nanny
+from distributed import Nanny, Worker
 
 from daskslurm.plan.model import GpuShape
+from daskslurm.runtime import keywords, private_names
+from daskslurm.runtime.private_names import Use
 
 N = TypeVar("N", bound=Nanny)
 # dask-cuda overwrites these keys of Dask's config with its own arguments.
@@ -23,6 +25,8 @@ _TRANSPORTS = {
 
 def make_nanny(nanny_class: type[N], scheduler: str, gpu: GpuShape, options: dict[str, Any]) -> N:
     """Shown several GPUs, CUDAWorker gives worker i the CPUs and memory of GPU 2i, so it is shown one."""
+    private_names.require(Use.GPU_WORKERS)
+    keywords.check("--worker-option", options, dask_cuda.cuda_worker.CUDAWorker, Nanny, Worker)
     defaults: dict[str, Any] = {
         keyword: dask.config.get(f"distributed-ucxx.{key}", None) for key, keyword in _TRANSPORTS.items()
     }

@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import socket
+import weakref
 from contextlib import suppress
 from multiprocessing import connection, context, forkserver, popen_forkserver, process, reduction
 from typing import Any
@@ -53,6 +54,8 @@ class _Popen(popen_forkserver.Popen):
             context.set_spawning_popen(None)
         self.sentinel, status = os.pipe()
         child_end, self._alive = os.pipe()
+        # Dask never closes a process that has ended, and only drops it.
+        self._close = weakref.finalize(self, _close_all, self.sentinel, self._alive)
         socket.send_fds(self.server, [b"f"], [status, child_end, *self._fds])
         os.close(status)
         os.close(child_end)
@@ -61,8 +64,12 @@ class _Popen(popen_forkserver.Popen):
         self.pid = forkserver.read_signed(self.sentinel)
 
     def close(self) -> None:
-        os.close(self.sentinel)
-        os.close(self._alive)
+        self._close()
+
+
+def _close_all(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 class _Process(process.BaseProcess):

@@ -13,9 +13,10 @@ from dask_cuda.plugins import RMMSetup
 
 from daskslurm import text
 from daskslurm.plan.model import GpuShape
+from daskslurm.protocol.roles import Death, Fate, Warn
 
 if TYPE_CHECKING:
-    from daskslurm.runtime.nannies import Nanny
+    from daskslurm.runtime.nanny import Nanny
 
 _CONTEXT = 512 * 2**20  # about what a process takes on the GPU before its pool
 _RELEASE_DEADLINE = 5.0  # the driver frees a dead process's memory a little later
@@ -37,12 +38,13 @@ class Pools:
             free = await _free_memory(gpu)
             holders = [other for other in self._gpus if other.is_alive() and other.started_at < nanny.ended_at]
             if free < gpu.pool and holders and self._shared_by_ipc:
-                await asyncio.gather(*(other.replace(f"holds the GPU memory of {nanny.name}") for other in holders))
+                why = Death(Fate.HOLDS_GPU, neighbour=str(nanny.name))
+                await asyncio.gather(*(other.replace(why) for other in holders))
                 free = await _free_memory(gpu)
             size = pool_that_fits(gpu.pool, free)
             if size < gpu.pool:
                 cause = f"worker {nanny.name} restarts with an RMM pool of {text.size(size)}, not {text.size(gpu.pool)}"
-                nanny.agent.send("warning", line=f"{cause}: another process holds the rest of its GPU")
+                nanny.agent.send(Warn(f"{cause}: another process holds the rest of its GPU"))
             for plugin in nanny.worker_kwargs["plugins"]:
                 if isinstance(plugin, RMMSetup):
                     plugin.initial_pool_size = size

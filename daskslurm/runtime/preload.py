@@ -5,8 +5,7 @@ import importlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,20 +20,27 @@ _LATE = (
 )
 
 
-def load(spec: Spec) -> None:
-    has_gpus = any(worker.is_cuda for worker in spec.node.workers)
-    if not has_gpus:
-        sys.modules["rmm"] = None  # type: ignore[assignment]  # distributed imports it, for GPU metrics alone
-    with _quick_yaml():
+def _has_gpus(spec: Spec) -> bool:
+    return any(worker.is_cuda for worker in spec.node.workers)
+
+
+def load_dask(spec: Spec) -> None:
+    if _has_gpus(spec):
         _require("distributed")
-    if not has_gpus:
-        del sys.modules["rmm"]
+        return
+    # distributed imports rmm for GPU metrics alone, and that takes a fifth of a second.
+    sys.modules["rmm"] = None  # type: ignore[assignment]
+    _require("distributed")
+    del sys.modules["rmm"]
+
+
+def load(spec: Spec) -> None:
     _require("daskslurm.runtime.roles")
     if SCHEDULER in spec.children:
-        _require("daskslurm.runtime.scheduler")
+        _require("daskslurm.runtime.scheduler_role")
     forks_workers = WORKERS in spec.children and spec.shared.fork
     if forks_workers:
-        _load_for_workers(spec, has_gpus)
+        _load_for_workers(spec, _has_gpus(spec))
     # Only now, so that a user's file cannot shadow a module of Dask's, nor slow down the search for one.
     sys.path[:0] = spec.import_paths
     for name in spec.shared.preload if forks_workers else ():
@@ -47,19 +53,6 @@ def load(spec: Spec) -> None:
             pynvml.nvmlShutdown()
 
 
-@contextmanager
-def _quick_yaml() -> Iterator[None]:
-    """Dask parses its defaults with PyYAML's loader in Python, which is slower than the one in C."""
-    _require("yaml")
-    import yaml
-
-    slow, yaml.SafeLoader = yaml.SafeLoader, getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # type: ignore[misc]
-    try:
-        yield
-    finally:
-        yaml.SafeLoader = slow  # type: ignore[misc]
-
-
 def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
     import dask
     from distributed.comm.registry import get_backend
@@ -70,12 +63,8 @@ def _load_for_workers(spec: Spec, has_gpus: bool) -> None:
         if find_spec(name):
             _require(name)
     routes = dask.config.get("distributed.worker.http.routes")
-    for name in (
-        *_LATE,
-        *routes,
-        *spec.shared.collections,
-        *["dask.dataframe"] * has_gpus,
-    ):  # dask-cuda imports the last
+    dask_cudas = ["dask.dataframe"] if has_gpus else []
+    for name in (*_LATE, *routes, *spec.shared.collections, *dask_cudas):
         with suppress(Exception):  # whoever needs it meets the error again, and reports it
             importlib.import_module(name)
     get_versions()

@@ -8,7 +8,9 @@ import uuid
 from typing import Any
 
 from daskslurm import text
+from daskslurm.runtime import private_names
 from daskslurm.runtime.preload import loaded_library
+from daskslurm.runtime.private_names import Use
 
 _FIELD_TRANSPORTS = 1 << 3
 _MOST_LANES = 64
@@ -71,6 +73,7 @@ def ucx_has_cuda() -> bool:
     """UCXX's own answer goes by UCX_TLS alone, so UCX is asked too, which knows what it has loaded."""
     import ucxx
 
+    private_names.require(Use.UCX_QUERIES)
     context, found = ucxx.core._get_ctx().context, _Context(_FIELD_MEMORY_TYPES)
     failed = ctypes.CDLL(_ucp_library()).ucp_context_query(ctypes.c_void_p(context.handle), ctypes.byref(found)) & 0xFF
     return bool(context.cuda_support and (failed or found.memory_types & _CUDA_MEMORY))

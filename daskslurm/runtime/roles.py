@@ -1,6 +1,5 @@
 """The start of a process that the fork server has made for a role."""
 
-import asyncio
 import os
 import socket
 import traceback
@@ -9,8 +8,11 @@ import dask
 from distributed.security import Security
 
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.link import Link
-from daskslurm.runtime import mig, nannies
+from daskslurm.process.uptime import UptimeLoop
+from daskslurm.protocol.link import Link
+from daskslurm.protocol.roles import Forked, RoleFailed
+from daskslurm.runtime import mig, workers_role
+from daskslurm.runtime.nanny import GivenUp
 from daskslurm.runtime.spec import SCHEDULER, Spec
 
 
@@ -22,30 +24,32 @@ def run(role: str, spec: Spec, server: socket.socket) -> int:
     dask.config.refresh()
     mig.answer_for_whole_gpus()
     # Not asyncio.run: on its way out it waits for every task, and a stuck comm would hold the node.
-    return asyncio.new_event_loop().run_until_complete(_serve(role, spec, server))
+    return UptimeLoop().run_until_complete(_serve(role, spec, server))
 
 
 async def _serve(role: str, spec: Spec, server: socket.socket) -> int:
     agent = await Link.over(socket.socket(fileno=os.dup(spec.children[role].descriptor)))
-    agent.send("forked")
+    agent.send(Forked())
     try:
         security = Security(require_encryption=spec.shared.protocol == "tls")
         if role == SCHEDULER:
-            from daskslurm.runtime import scheduler
+            from daskslurm.runtime import scheduler_role
 
-            await scheduler.serve(spec, agent, security)
+            await scheduler_role.serve(spec, agent, security)
         else:
-            await nannies.serve(spec, agent, security, server)
+            await workers_role.serve(spec, agent, security, server)
         return 0
+    except GivenUp as error:
+        agent.send(error.message)
+        return 1
     except DaskSlurmError as error:
-        code = error.code if isinstance(error, nannies.WorkerDied) else 0
-        agent.send("failed", cause=error.cause, fix=error.fix, status=error.status, code=code)
+        agent.send(RoleFailed(error.cause, error.fix, error.status))
         return 1
     except Exception as error:
         traceback.print_exc()
         who = "the scheduler" if role == SCHEDULER else "a worker"
         fix = "see the log; check preloads, plugins and the --set and --option values for this role"
-        agent.send("failed", cause=f"{who} failed: {_innermost(error)}", fix=fix, status=Status.DIED)
+        agent.send(RoleFailed(f"{who} failed: {_innermost(error)}", fix, Status.DIED))
         return 1
     finally:
         await agent.flush_and_close()

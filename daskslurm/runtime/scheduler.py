@@ -1,25 +1,18 @@
-"""The scheduler's process."""
+"""Dask's scheduler, as our clusters need it."""
 
-import asyncio
-import time
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 import distributed
-from distributed.security import Security
 
 from daskslurm import text
-from daskslurm.errors import Status
-from daskslurm.link import Link, Message
-from daskslurm.runtime import dashboard
-from daskslurm.runtime.scheduler_checks import Checks
-from daskslurm.runtime.spec import SCHEDULER, Spec
-from daskslurm.runtime.strict import StrictPreloads
+from daskslurm.process import uptime
+from daskslurm.protocol.message import Message
+from daskslurm.protocol.roles import Death, Fate, Warn, WorkerRestarted
 
 # Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
 _HOST_SERIALIZERS = ["dask", "pickle", "error"]
-_WORKERS_FIRST, _CLOSE_DEADLINE = 0.5, 2.0
+_MOST_TASKS_NAMED = 10
 
 
 def _on_host(serializers: Any) -> list[str]:
@@ -29,20 +22,61 @@ def _on_host(serializers: Any) -> list[str]:
 class Scheduler(distributed.Scheduler):
     """Dask shows a server's class name as its type, so ours keep the names of its own."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, tell_head: Callable[[Message], None], **options: Any) -> None:
         super().__init__(**options)
         self.close_reason = ""
+        self._tell_head = tell_head
+        self._paused = uptime.paused()
         self._leaving: set[str] = set()
+        self._last_tasks: dict[object, list[str]] = {}  # by the name of a worker that is gone
+        self._tasks_given_up = 0
         self.handlers["daskslurm_expect_exit"] = self._expect_exit
+        self.handlers["daskslurm_suspects"] = self._suspects
+        self.add_plugin(_Silences(self, tell_head))
 
     def _expect_exit(self, worker: str) -> None:
         """We are about to restart this healthy worker, and that must not count against its tasks."""
         self._leaving.add(worker)
 
+    def _suspects(self, name: str) -> list[str]:
+        """The tasks that a worker's death counts against."""
+        if (address := self.aliases.get(name)) in self.workers:  # its nanny was quicker than its connection
+            return sorted(str(task.key) for task in self.workers[address].processing)
+        return self._last_tasks.pop(name, [])
+
     async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
         expected = expected or address in self._leaving
         self._leaving.discard(address)
+        if worker := self.workers.get(address):
+            tasks = [] if expected else list(worker.processing)
+            self._last_tasks[worker.name] = sorted(str(task.key) for task in tasks)
+            for task in tasks:
+                if task.suspicious >= self.allowed_failures:
+                    self._name_task(str(task.key), task.suspicious + 1)
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+
+    def _name_task(self, key: str, deaths: int) -> None:
+        self._tasks_given_up += 1
+        if self._tasks_given_up <= _MOST_TASKS_NAMED:
+            self._tell_head(Warn(f"task {key} fails with KilledWorker: {text.count(deaths, 'worker')} died with it"))
+
+    def _discount_pause(self) -> None:
+        """While the job is suspended, no worker is silent and no cluster is idle."""
+        pause, self._paused = uptime.paused() - self._paused, uptime.paused()
+        if not pause:
+            return
+        for worker in self.workers.values():
+            worker.last_seen += pause
+        if self.idle_since:
+            self.idle_since += pause
+
+    async def check_worker_ttl(self) -> None:
+        self._discount_pause()
+        await super().check_worker_ttl()
+
+    def check_idle(self) -> float | None:
+        self._discount_pause()
+        return super().check_idle()
 
     async def gather(self, keys: Any, serializers: Any = None) -> Any:
         return await super().gather(keys, serializers=_on_host(serializers))
@@ -60,141 +94,11 @@ class _Silences(distributed.SchedulerPlugin):
 
     name = "daskslurm-silences"
 
-    def __init__(self, scheduler: Scheduler, agent: Link) -> None:
+    def __init__(self, scheduler: Scheduler, tell_head: Callable[[Message], None]) -> None:
         self._workers = scheduler.workers
-        self._agent = agent
+        self._tell_head = tell_head
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == "scheduler" and isinstance(msg, dict) and msg.get("action") == "worker-ttl-timed-out":
-            how = f"was silent for over {text.duration(msg['ttl'])} (Dask's worker-ttl)"
             for address in msg["workers"]:
-                self._agent.send("restarted", worker=self._workers[address].name, how=how, code=0)
-
-
-class Service:
-    """Does what the head asks of the scheduler."""
-
-    def __init__(self, scheduler: Scheduler, spec: Spec, agent: Link) -> None:
-        self._scheduler = scheduler
-        self._spec = spec
-        self._agent = agent
-        self._checks = Checks(scheduler, spec.patience)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
-        self._most_on_disk = 0
-        scheduler.add_plugin(_Silences(scheduler, agent))
-        self._gpu_total, self._gpu_samples = 0.0, 0
-
-    def spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._finished)
-
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._agent.send("failed", cause=f"the scheduler failed: {error!r}", fix="", status=Status.DIED)
-
-    async def handle(self, message: Message) -> None:
-        scheduler = self._scheduler
-        match message["kind"]:
-            case "verify":
-                self._agent.send("verified", findings=await self._checks.verify(message["probes"]))
-            case "measure":
-                self._agent.send("measured", links=await self._checks.measure(message["links"]))
-            case "ready":
-                if message["serving"]:  # a command may be busy with work of its own
-                    scheduler.idle_since, scheduler.idle_timeout = (
-                        None,
-                        message["idle_timeout"] or self._dasks_idle_timeout,
-                    )
-                await self._watch()
-            case "drop":
-                for address in [scheduler.aliases[name] for name in message["workers"] if name in scheduler.aliases]:
-                    await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)
-            case "snapshot":
-                workers = scheduler.workers.values()
-                self._agent.send(
-                    "snapshot",
-                    workers=len(workers),
-                    memory_used=sum(worker.metrics.get("memory", 0) for worker in workers),
-                    memory_limit=sum(worker.memory_limit for worker in workers),
-                )
-
-    async def _watch(self) -> None:
-        scheduler, starved = self._scheduler, 0
-        while starved < self._spec.patience:
-            await asyncio.sleep(1)
-            self._sample()
-            waiting = scheduler.unrunnable or scheduler.queued
-            starved = starved + 1 if waiting and not scheduler.workers else 0
-        cause = "tasks are waiting, and no worker is left"
-        self._agent.send("failed", cause=cause, fix="see the logs for why they closed", status=Status.DIED)
-
-    def _sample(self) -> None:
-        metrics = [worker.metrics for worker in self._scheduler.workers.values()]
-        on_disk = sum(one.get("spilled_bytes", {}).get("disk", 0) for one in metrics)
-        self._most_on_disk = max(self._most_on_disk, on_disk)
-        for use in (one.get("gpu_utilization") for one in metrics):
-            if use is not None:
-                self._gpu_total += use / 100
-                self._gpu_samples += 1
-
-    def usage(self) -> dict[str, float | None]:
-        self._sample()
-        written = sum(
-            amount
-            for key, amount in self._scheduler.cumulative_worker_metrics.items()
-            if isinstance(key, tuple) and key[-2:] == ("disk-write", "bytes") and "p2p" not in key
-        )
-        gpu_use = self._gpu_total / self._gpu_samples if self._gpu_samples else None
-        return {"spilled": max(written, self._most_on_disk), "gpu_use": gpu_use}
-
-
-async def serve(spec: Spec, agent: Link, security: Security) -> None:
-    hosts = list(dict.fromkeys([spec.shared.published_address, spec.node.address]))
-    options: dict[str, Any] = {"port": 0, "dashboard_address": f"{hosts[0]}:0"} | spec.children[SCHEDULER].options
-    options |= {"host": hosts, "protocol": [spec.shared.protocol] * len(hosts), "security": security}
-    if not isinstance(options["port"], list):
-        options["port"] = [options["port"]] * len(hosts)
-    pages = options.pop("dashboard", True)
-    scheduler = Scheduler(dashboard=False, **options)
-    scheduler.preloads = StrictPreloads(scheduler.preloads)
-    prefix = options.get("http_prefix", "/")
-    dashboard.install(scheduler, spec.token, prefix, pages)
-    service = Service(scheduler, spec, agent)
-    await scheduler
-    agent.send(
-        "listening",
-        id=scheduler.id,
-        address=scheduler.listeners[0].contact_address,
-        fast_address=scheduler.listeners[-1].contact_address,
-        dashboard_port=scheduler.service_ports["dashboard"],
-        dashboard_path=f"/{prefix.strip('/')}/status".replace("//", "/"),
-    )
-    if spec.shared.worker_protocol.startswith("ucx"):
-        from daskslurm.runtime import comm_ucx, ucx_requests
-
-        comm_ucx.serve_open_scheme()
-        ucx_requests.start_ucx()  # it stalls the scheduler, so do it while the workers start
-
-    # Dask's own watch on workers runs in this loop, and nothing else would notice it stand still.
-    if scheduler.worker_ttl:
-        agent.keep_alive(spec.patience, expect_beats=False)
-        agent.send("beating", timeout=max(scheduler.worker_ttl, spec.patience))
-
-    async def report_close() -> None:
-        await scheduler.finished()
-        agent.send("closed", idle="idle-timeout" in scheduler.close_reason and scheduler.idle_timeout)
-
-    service.spawn(report_close())
-    async for message in agent:
-        if message["kind"] == "stop":
-            break
-        service.spawn(service.handle(message))
-    agent.send("usage", **service.usage())
-    give_up = time.monotonic() + _WORKERS_FIRST
-    while scheduler.workers and time.monotonic() < give_up:  # or each would log a broken connection
-        await asyncio.sleep(0.01)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.shield(scheduler.close(reason="the cluster is stopping")), _CLOSE_DEADLINE)
+                self._tell_head(WorkerRestarted(str(self._workers[address].name), Death(Fate.SILENT, limit=msg["ttl"])))

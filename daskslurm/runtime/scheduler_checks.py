@@ -1,10 +1,13 @@
 """The scheduler's side of the checks before "ready", and of `doctor`'s measurements."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import distributed
 
+from daskslurm import codec
+from daskslurm.plan.findings import Finding, Measurement, Probe
 from daskslurm.runtime.worker_checks import describe
 
 _BANDWIDTH_SECONDS = 1.0
@@ -17,17 +20,17 @@ class Checks:
         self._scheduler = scheduler
         self._patience = patience
 
-    async def verify(self, probes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    async def verify(self, probes: Sequence[Probe]) -> tuple[Finding, ...]:
         findings = await asyncio.gather(*map(self._probe, probes))
         # Device memory goes last, so that a worker that it crashes is not taken for one behind a firewall.
         if not any({"silent", "unreachable", "gpu_error", "device_error"} & one.keys() for one in findings):
             moved = await asyncio.gather(*map(self._probe_device, probes))
-            return [first | second for first, second in zip(findings, moved, strict=True)]
-        return findings
+            findings = [first | second for first, second in zip(findings, moved, strict=True)]
+        return tuple(codec.load(Finding, one) for one in findings)
 
-    async def measure(self, links: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    async def measure(self, links: Sequence[Measurement]) -> tuple[Measurement, ...]:
         """One link at a time: together they would share cables, and a slow one would slow its neighbour."""
-        return [link | await self._bandwidth(link) for link in links]
+        return tuple([codec.load(Measurement, codec.fields(link) | await self._bandwidth(link)) for link in links])
 
     async def _ask(self, worker: str, question: str, rounds: int = 1, **details: Any) -> dict[str, Any]:
         async with asyncio.timeout(rounds * self._patience + _GRACE):
@@ -39,28 +42,32 @@ class Checks:
             raise ConnectionError(f"worker {worker} is gone")
         return str(self._scheduler.aliases[worker])
 
-    async def _probe(self, probe: dict[str, Any]) -> dict[str, Any]:
-        worker, peer = probe["worker"], probe["peer"]
+    async def _probe(self, probe: Probe) -> dict[str, Any]:
+        worker, peer = probe.worker, probe.peer
         names = {"worker": worker, "peer": peer}
         try:
             address = peer and self._address(peer)
-            details = {"peer": address, "gpu": probe["gpu"], "cuda": probe["cuda"]}
-            return names | await self._ask(worker, "probe", rounds=2 if probe["gpu"] else 1, **details)
+            details = {"peer": address, "gpu": probe.gpu, "cuda": probe.cuda}
+            return names | await self._ask(worker, "probe", rounds=2 if probe.gpu else 1, **details)
         except OSError as error:
             return names | {"silent": describe(error)}
 
-    async def _probe_device(self, probe: dict[str, Any]) -> dict[str, Any]:
-        if not probe["gpu_peers"]:
+    async def _probe_device(self, probe: Probe) -> dict[str, Any]:
+        if not probe.gpu_peers:
             return {}
         try:
-            peers = [self._address(peer) for peer in probe["gpu_peers"]]
-            return await self._ask(probe["worker"], "probe_device", rounds=len(peers), peers=peers)
+            peers = [self._address(peer) for peer in probe.gpu_peers]
+            return await self._ask(probe.worker, "probe_device", rounds=len(peers), peers=peers)
         except OSError:
             return {"device_error": "a worker died or hung as it sent a buffer"}
 
-    async def _bandwidth(self, link: dict[str, Any]) -> dict[str, Any]:
+    async def _bandwidth(self, link: Measurement) -> dict[str, Any]:
         try:
-            details = {"peer": self._address(link["peer"]), "device": link["device"], "seconds": _BANDWIDTH_SECONDS}
-            return await self._ask(link["worker"], "bandwidth", **details)
+            details: dict[str, Any] = {
+                "peer": self._address(link.peer),
+                "device": link.device,
+                "seconds": _BANDWIDTH_SECONDS,
+            }
+            return await self._ask(link.worker, "bandwidth", **details)
         except OSError as error:
             return {"error": describe(error)}

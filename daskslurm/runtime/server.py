@@ -14,12 +14,16 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from daskslurm import codec, link
+from daskslurm import codec
 from daskslurm.errors import DaskSlurmError
-from daskslurm.runtime import forks, preload
+from daskslurm.protocol.message import Message, encode
+from daskslurm.protocol.roles import Exited, RoleFailed, Warn
+from daskslurm.runtime import forks, preload, private_names
+from daskslurm.runtime.private_names import Use
 from daskslurm.runtime.spec import Spec
 
 
@@ -39,7 +43,7 @@ class Server:
         signal.set_wakeup_fd(self._wake)
         for role, child in self._spec.children.items():
             pid = self._fork(partial(self._become, role), keep={child.descriptor, self._requester.fileno()})
-            self._on_exit[pid] = partial(_tell_agent, child.descriptor)
+            self._on_exit[pid] = partial(_tell_exit, child.descriptor)
         while True:
             readable, _, _ = select.select([0, self._requests.fileno(), self._woken], [], [])
             if 0 in readable:
@@ -97,29 +101,39 @@ class Server:
         if said := os.read(0, 4096).split():
             self._command_group = int(said[-1])
             return
-        for pid in [*self._on_exit, *[-self._command_group] * bool(self._command_group)]:
+        command = [-self._command_group] if self._command_group else []
+        for pid in [*self._on_exit, *command]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         shutil.rmtree(self._spec.spill, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
 
-def _tell_agent(descriptor: int, code: int) -> None:
+def _tell_agent(descriptor: int, message: Message) -> None:
     with suppress(OSError):
-        os.write(descriptor, link.encode("exited", code=code))
+        os.write(descriptor, encode(message))
+
+
+def _tell_exit(descriptor: int, code: int) -> None:
+    _tell_agent(descriptor, Exited(code))
 
 
 def main() -> NoReturn:
-    for warning in (signal.SIGUSR1, signal.SIGUSR2):  # some sites send these to every process of a job
-        signal.signal(warning, lambda *_: None)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # some sites send these to every process of a job
+        signal.signal(number, lambda *_: None)
     spec = codec.load(Spec, json.loads(sys.stdin.buffer.readline()))
     # Collecting finds nothing during imports, and after a fork it would copy every page that it visits.
     gc.disable()
+    agent = next(iter(spec.children.values())).descriptor
     try:
+        preload.load_dask(spec)
+        private_names.require(Use.CONFIG)
+        if spec.shared.fork and (warning := private_names.warning(Use.FORKING, "workers are spawned, which is slower")):
+            _tell_agent(agent, Warn(warning))
+            spec = replace(spec, shared=replace(spec.shared, fork=False))
         preload.load(spec)
     except DaskSlurmError as error:
-        descriptor = next(iter(spec.children.values())).descriptor
-        os.write(descriptor, link.encode("failed", cause=error.cause, fix=error.fix, status=error.status))
+        _tell_agent(agent, RoleFailed(error.cause, error.fix, error.status))
         sys.exit(error.status)
     gc.freeze()
     Server(spec).serve()

@@ -9,7 +9,7 @@ SCHEDULER, WORKERS = "scheduler", "workers"
 
 
 @dataclass(frozen=True)
-class Child:
+class RoleSpec:
     descriptor: int  # its link to the agent
     environ: dict[str, str]
     options: dict[str, Any]
@@ -19,7 +19,7 @@ class Child:
 class Spec:
     shared: Shared
     node: NodePlan
-    children: dict[str, Child]
+    children: dict[str, RoleSpec]
     spill: str
     import_paths: tuple[str, ...]
     token: str

@@ -17,7 +17,8 @@ from distributed.comm.core import CommClosedError
 from distributed_ucxx import ucxx as stock
 
 from daskslurm.auth.gate import Gate
-from daskslurm.runtime import guard
+from daskslurm.runtime import guard, private_names
+from daskslurm.runtime.private_names import Use
 
 T = TypeVar("T")
 logger = logging.getLogger("distributed.daskslurm")
@@ -63,23 +64,34 @@ def start_ucx() -> None:
 
 @functools.cache
 def _prepare() -> None:
+    private_names.require(Use.UCX_COMMS)
     if has_cuda():
         stock.init_once()  # it makes the CUDA context, which must come before the import of ucxx
     else:
         stock.setup_config()
         os.environ.update(stock._prepare_ucx_config()[1])  # or the defaults that the import sets would beat these
         # The progress thread would put a context on the first GPU in view, in every CPU worker.
-        _replace("ucxx._cuda_context", "ensure_cuda_context", lambda _: lambda device_id=0: None)
-    for module in ("ucxx._lib_async.application_context", "ucxx._lib_async.listener"):
-        _replace(module, "exchange_peer_info", lambda original: functools.partial(_exchange_tags, original))
+        _replace(Use.UCX_WITHOUT_CONTEXT, lambda _: lambda device_id=0: None)
+    _replace(Use.UCX_BUSY_PEERS, lambda original: functools.partial(_exchange_tags, original))
+    for warning in warnings():
+        logger.warning(warning)
 
 
-def _replace(module_name: str, name: str, wrap: Callable[[Any], Any]) -> None:
-    try:
+def warnings() -> list[str]:
+    """Only once UCX has started."""
+    found = [private_names.warning(Use.UCX_BUSY_PEERS, "a busy worker may break UCX's connections")]
+    if not has_cuda():
+        found.append(private_names.warning(Use.UCX_WITHOUT_CONTEXT, "CPU workers may each take memory on a GPU"))
+    return list(filter(None, found))
+
+
+def _replace(use: Use, wrap: Callable[[Any], Any]) -> None:
+    if private_names.missing(use):
+        return
+    for name in use.value:
+        module_name, _, attribute = name.partition(":")
         module = importlib.import_module(module_name)
-        setattr(module, name, wrap(getattr(module, name)))
-    except (ModuleNotFoundError, AttributeError):
-        logger.warning("This UCXX has no %s.%s, so daskslurm cannot correct its behaviour", module_name, name)
+        setattr(module, attribute, wrap(getattr(module, attribute)))
 
 
 async def _exchange_tags(original: Any, endpoint: Any, msg_tag: int, listener: bool, connect_timeout: float) -> Any:

@@ -1,6 +1,5 @@
-"""Catch misspelt Dask keys and keywords before anything starts, from Dask's files and without importing it."""
+"""Catch misspelt keys of Dask's config, and keywords that are ours to set, without the cost of importing Dask."""
 
-import ast
 import functools
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,14 +8,6 @@ from typing import Any
 from daskslurm import text
 from daskslurm.settings import sources
 
-_CONSTRUCTORS = {
-    "scheduler_option": [("distributed", "scheduler.py", "Scheduler")],
-    "worker_option": [
-        ("distributed", "nanny.py", "Nanny"),
-        ("distributed", "worker.py", "Worker"),
-        ("dask_cuda", "cuda_worker.py", "CUDAWorker"),
-    ],
-}
 # Keywords that the plan depends on, and the option that sets each.
 _OURS = {
     "host": "--interface",
@@ -34,9 +25,9 @@ _OURS = {
 
 
 def check(option: str, value: Any) -> None:
-    if option in _CONSTRUCTORS:
+    if option in ("scheduler_option", "worker_option"):
         for keyword in value:
-            _check_keyword(option, keyword)
+            _check_keyword(keyword)
     elif option in ("set", "scheduler_set", "worker_set"):
         for key in value:
             _check_key(key)
@@ -48,25 +39,9 @@ def _file(package: str, name: str) -> Path | None:
     return path if path and path.is_file() else None
 
 
-@functools.cache
-def _keywords(package: str, name: str, class_name: str) -> list[str]:
-    path = _file(package, name)
-    return [
-        argument.arg
-        for node in (ast.parse(path.read_bytes()).body if path else [])
-        if isinstance(node, ast.ClassDef) and node.name == class_name
-        for method in node.body
-        if isinstance(method, ast.FunctionDef) and method.name == "__init__"
-        for argument in method.args.args[1:] + method.args.kwonlyargs
-    ]
-
-
-def _check_keyword(option: str, keyword: str) -> None:
+def _check_keyword(keyword: str) -> None:
     if keyword in _OURS:
         raise ValueError(f"daskslurm sets {keyword} itself; use {_OURS[keyword]}")
-    known = [name for constructor in _CONSTRUCTORS[option] for name in _keywords(*constructor)]
-    if known and keyword not in known:
-        raise ValueError(f"Dask has no keyword {keyword!r}; the nearest is {text.nearest(keyword, known)!r}")
 
 
 @functools.cache

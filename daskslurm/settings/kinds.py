@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskslurm import text
+from daskslurm.settings import limits
 
 _TRUE = ("true", "yes", "on", "1", "y", "t")
 _FALSE = ("false", "no", "off", "0", "n", "f")
@@ -154,9 +155,13 @@ def literal(typed: str) -> Any:
     if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|\[.*\]|\{.*\}", typed, re.DOTALL):
         for parse in (json.loads, ast.literal_eval):
             try:
-                return json.loads(json.dumps(parse(typed)))
+                value = json.loads(json.dumps(parse(typed)))
             except (ValueError, SyntaxError, TypeError):
                 continue
+            except (RecursionError, MemoryError):
+                raise ValueError(limits.TOO_DEEP) from None
+            limits.check_shape(value)
+            return value
     return typed
 
 
@@ -173,7 +178,7 @@ def _pairs(value: object, convert: Callable[[str], Any]) -> dict[str, Any]:
             continue
         key, equals, typed = str(item).partition("=")
         if not equals or not key.strip():
-            raise ValueError(f"write {item!r} as KEY=VALUE")
+            raise ValueError(f"write {str(item)[:20]!r} as KEY=VALUE")
         pairs[key.strip()] = convert(typed)
     return pairs
 
@@ -218,3 +223,5 @@ SHELL_LINES = _several("LINE", _shell_text)
 CONFIG = Kind("KEY=VALUE", lambda value: flatten(_pairs(value, literal)), repeats=True)
 VARIABLES = Kind("NAME=VALUE", _variables, repeats=True)
 KEYWORDS = Kind("KEY=VALUE", _keywords, repeats=True)
+# Their values are kept out of logs and command lines.
+MAY_BE_SECRET = (CONFIG, VARIABLES, KEYWORDS)

@@ -2,17 +2,20 @@
 
 import dataclasses
 import os
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import UsageError
-from daskslurm.settings import dask_names, kinds, sources
+from daskslurm.settings import dask_names, kinds, limits, sources
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, OPTIONS, Settings, key
 from daskslurm.settings.sources import Source
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ."
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 80, 2
 _TLS_FILES = ("ca-file", "scheduler.cert", "worker.cert", "client.cert")
 
 
@@ -29,8 +32,18 @@ def resolve(
     if name := _merge(below + above).get("preset"):
         below += _preset(name, below)
     settings = Settings(**_merge(below + above))
+    _check_sizes(settings)
     dask_config = {key: value for source in files + above for key, value in source.dasks.items()}
     return _reconcile(settings, dask_config | settings.set)
+
+
+def _check_sizes(settings: Settings) -> None:
+    for name, option in OPTIONS.items():
+        if option.kind in (kinds.CONFIG, kinds.VARIABLES):
+            for entry, value in getattr(settings, name).items():
+                if not limits.fits_a_variable(entry + (value if option.kind is kinds.VARIABLES else repr(value))):
+                    cause = f"the value of {entry[:80]} in {key(name)} is over {limits.MOST_OPTION_BYTES:,} bytes"
+                    raise UsageError(cause, "put it in a file, and pass the file's name")
 
 
 def _explicit_file(path: Path, stronger: list[Source]) -> Source:
@@ -76,10 +89,12 @@ def _parse(source: Source) -> dict[str, Any]:
         if value is None:
             continue
         try:
+            limits.check_shape(value)
             values[name] = OPTIONS[name].kind.parse(value)
             dask_names.check(name, values[name])
         except ValueError as error:
-            raise UsageError(f"bad value {value!r} for {key(name)} from {source.name}", str(error)) from None
+            shown = "" if OPTIONS[name].kind in kinds.MAY_BE_SECRET else f" {_BRIEF.repr(value)}"
+            raise UsageError(f"bad value{shown} for {key(name)} from {source.name}", str(error)) from None
     return values
 
 

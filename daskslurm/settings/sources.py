@@ -11,7 +11,7 @@ from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import UsageError
-from daskslurm.settings import kinds
+from daskslurm.settings import kinds, limits
 
 _PREFIX = "DASK_DASKSLURM__"
 
@@ -40,8 +40,12 @@ def read_file(path: Path) -> Source:
 def parse_yaml(path: Path) -> Any:
     import yaml
 
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        with path.open("rb") as file:
+            content = file.read(limits.MOST_FILE_BYTES + 1)
+        _check_limits(path, content, loader)
+        return yaml.load(content, loader)
     except OSError as error:
         raise UsageError(f"cannot read {text.path(path)}: {error.strerror}", "check the path") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -49,6 +53,16 @@ def parse_yaml(path: Path) -> Any:
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         place = text.path(path) + (f", line {mark.line + 1}," if mark else "")
         raise UsageError(f"{place} is not valid YAML: {problem}", "indent with spaces; save as UTF-8") from None
+
+
+def _check_limits(path: Path, content: bytes, loader: type) -> None:
+    try:
+        if len(content) > limits.MOST_FILE_BYTES:
+            raise ValueError(f"it is over {text.size(limits.MOST_FILE_BYTES)}")
+        limits.check_yaml(content, loader)
+    except ValueError as error:
+        fix = "keep only settings in it, and name a file for any data"
+        raise UsageError(f"{text.path(path)} cannot be used: {error}", fix) from None
 
 
 def dask_files(environ: Mapping[str, str]) -> Iterator[Source]:
@@ -79,7 +93,10 @@ def variables(environ: Mapping[str, str]) -> Iterator[Source]:
             else:
                 yield Source(name, {option: _unwrap(typed)}, {})
         elif name.startswith("DASK_") and name not in ("DASK_CONFIG", "DASK_ROOT_CONFIG"):
-            yield Source(name, {}, {variable_key(name): kinds.literal(typed)})
+            try:
+                yield Source(name, {}, {variable_key(name): kinds.literal(typed)})
+            except ValueError as error:
+                raise UsageError(f"bad value for {name}", str(error)) from None
 
 
 def _unwrap(typed: str) -> Any:
@@ -87,7 +104,7 @@ def _unwrap(typed: str) -> Any:
     if typed[:1] in "[{'\"":
         try:
             return ast.literal_eval(typed)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
             return typed
     return None if typed.lower() == "null" else typed
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from daskslurm.errors import DaskSlurmError
 from daskslurm.slurm import commands, task
 
+SUSPENDED = ("SUSPENDED", "STOPPED")
 _NO_LIMIT = ("UNLIMITED", "Partition_Limit")
 # Slurm shows these in place of RUNNING, for as long as a signal or a change of size is on its way to the nodes.
 _STILL_RUNNING = ("SIGNALING", "RESIZING")
@@ -38,10 +39,11 @@ class Job:
     output: str
     status: int  # of the batch script, as a shell would give it
     components: tuple[dict[str, Share], ...]  # several in a heterogeneous job
+    resumed: float = 0  # when it was last suspended or resumed
 
     @property
     def holds_nodes(self) -> bool:
-        return self.state in ("CONFIGURING", "RUNNING", "STOPPED", "SUSPENDED")
+        return self.state in ("CONFIGURING", "RUNNING", *SUSPENDED)
 
     @property
     def shares(self) -> dict[str, Share]:
@@ -86,6 +88,7 @@ def parse(job_id: str, shown: str) -> Job | None:
         output=_find(r"^\s+StdOut=(.*)$", first),
         status=int(code or 0) or (128 + int(killer) if killer not in ("", "0") else 0),
         components=tuple(map(_shares, blocks)),
+        resumed=float(_find(r"\bSuspendTime=(\d+)\s", first) or 0),
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from daskslurm.slurm import task
 from daskslurm.slurm.job import Job, Share
@@ -43,10 +44,19 @@ def _everything(shares: dict[str, Share], overlap: bool) -> list[str]:
     return [*options, f"--gpus={sum(counts)}"] if any(counts) else options
 
 
-def ended_tasks(line: str) -> tuple[list[str], str] | None:
-    """The nodes whose task has ended badly, and srun's words for how."""
+@dataclass(frozen=True)
+class TaskEnd:
+    words: str  # srun's own
+    status: int | None = None  # None if it did not exit by itself
+    out_of_memory: bool = False
+
+
+def ended_tasks(line: str) -> tuple[list[str], TaskEnd] | None:
+    """The nodes whose task has ended badly, and how."""
     if match := _TASK_ENDED.match(line):
-        return task.expand(match[1]), match[2].strip()
+        words = match[2].strip()
+        exited = re.fullmatch(r"Exited with exit code (\d+)", words)
+        return task.expand(match[1]), TaskEnd(words, int(exited[1]) if exited else None, "Out Of Memory" in words)
     if match := _NODE_FAILED.match(line):
-        return task.expand(match[1]), "Node failure"
+        return task.expand(match[1]), TaskEnd("Node failure")
     return None

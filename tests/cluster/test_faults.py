@@ -17,7 +17,7 @@ def holding(user, flags="", options="-N3"):
 
 
 def agent(user, node):
-    (pid,) = user.pids(node, r"^\S*python\S* -P -m daskslurm.supervise.task_main")
+    (pid,) = user.pids(node, r"^\S*python\S* -P -m daskslurm.agent")
     return pid
 
 

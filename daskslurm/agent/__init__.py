@@ -1,0 +1,1 @@
+"""One node: its facts, its children and its clean-up."""

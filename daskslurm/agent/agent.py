@@ -1,0 +1,253 @@
+"""One node's agent: reports the node, carries out its part of the plan, and cleans up."""
+
+import asyncio
+import os
+import shutil
+import signal
+from dataclasses import replace
+from enum import Enum, auto
+
+from daskslurm import codec, text
+from daskslurm.agent.children import SERVER, Children, StoodStill
+from daskslurm.agent.log import NodeLog
+from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.node import cgroup, counters, facts, spill
+from daskslurm.plan.model import Role
+from daskslurm.process import environment
+from daskslurm.process.background import Background, in_thread, in_time
+from daskslurm.protocol import agent as messages
+from daskslurm.protocol import joining, roles
+from daskslurm.protocol.hellos import PulseHello
+from daskslurm.protocol.message import Message
+from daskslurm.protocol.roles import Death, Fate
+from daskslurm.protocol.session import Session, longest_silence
+from daskslurm.report import conclusion, deaths, job_log
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Contact, Purpose, Request
+from daskslurm.runtime.spec import SCHEDULER, WORKERS, RoleSpec, Spec
+from daskslurm.settings.options import Settings
+from daskslurm.slurm.task import Task
+
+_NAMES = {SCHEDULER: "the scheduler", WORKERS: "the nannies' process", SERVER: "the fork server"}
+_PROBE_DEADLINE = 3.0
+_LOOK_DEADLINE = 2.0  # for counters and free space, which are only good to have
+
+
+class Parting(Enum):
+    """Why an agent stopped."""
+
+    TOLD = auto()
+    HEAD_DIED = auto()
+    HEAD_SILENT = auto()
+
+
+class Agent:
+    def __init__(self, run: RunDirectory, request: Request, task: Task, key: bytes, log: NodeLog) -> None:
+        self.oom_kills = cgroup.OomKills()
+        self._run = run
+        self._request = request
+        self._settings = codec.load(Settings, request.settings)
+        self._task = task
+        self._key = key
+        self._log = log
+        self._background = Background(self._fail)
+        self._children = Children(log.descriptor, self._background, self._from_child)
+        self._head: Session
+        self._pulse: Session | None = None
+        self._parting = Parting.HEAD_DIED
+        self._spill = ""
+        self._interfaces: tuple[str, ...] = ()
+        self._before: counters.Reading | None = None
+        self._last_message = messages.Stopped()
+        self._memory = 0
+        self._started = self._failed = self._stopping = False
+
+    async def serve(self, head: Session, contact: Contact) -> Parting:
+        self._head = head
+        self._background.start(self._report_facts(contact))
+        self._background.start(self._watch_head())
+        starting: asyncio.Task[None] | None = None
+        async for message in head:
+            match message:
+                case messages.Stop(why):
+                    if why:
+                        job_log.write(f"{self._task.node}: stopping: {why}")
+                    self._parting = Parting.TOLD
+                    break
+                case messages.TryNetwork(address):
+                    self._background.start(self._try_network(address, contact.port))
+                case messages.Start():
+                    starting = self._background.start(self._start(message))
+                case messages.Disown():
+                    self._children.disown()
+                    head.send(messages.Disowned())
+                case roles.StartWorkers() | roles.ToScheduler():
+                    self._background.start(self._relay(message, after=starting))
+        if starting:
+            await asyncio.wait([starting], timeout=_LOOK_DEADLINE)
+        await self._stop()
+        return self._parting
+
+    def guard(self, process_group: int) -> None:
+        self._children.guard(process_group)
+
+    def signalled(self, number: int) -> None:
+        self._head.send(messages.AgentSignalled(number))
+
+    async def _watch_head(self) -> None:
+        """A beat later than the head gives up on us, since it can say more."""
+        while self._head.silence < longest_silence(self._settings.node_timeout) + self._head.interval:
+            await asyncio.sleep(self._head.interval / 2)
+        if not self._stopping:
+            self._parting = Parting.HEAD_SILENT
+            self._head.abandon()
+
+    async def _report_facts(self, contact: Contact) -> None:
+        task, request = self._task, self._request
+        memory = request.node_memory.get(task.node, task.memory)
+        grant = facts.Grant(task.cpus, memory, request.node_gpus.get(task.node, task.gpus), task.tasks_on_node)
+        is_head, thorough = task.node == contact.node, request.purpose is not Purpose.UP
+        found = await in_thread(
+            lambda: facts.gather(
+                task.node, grant, self._settings, request.job_variables, contact.addresses, is_head, thorough
+            )
+        )
+        self._memory = found.memory
+        self._head.send(messages.Facts(found))
+
+    async def _try_network(self, address: str, port: int) -> None:
+        if self._pulse:
+            self._pulse.abandon()
+        # On a large fabric, all nodes' first contact with the head queues up for address resolution.
+        deadline = _PROBE_DEADLINE + min(len(self._request.nodes) / 25, 20)
+        caller = joining.Caller([address], port, self._key, joining.hello(PulseHello, self._run, node=self._task.node))
+        try:
+            self._pulse = await caller.open_session(self._settings.node_timeout, deadline)
+        except ConnectionError as error:
+            self._head.send(messages.NetworkTried(str(error)))
+        else:
+            self._head.send(messages.NetworkTried())
+
+    async def _relay(self, message: Message, after: asyncio.Task[None] | None) -> None:
+        if after and not after.done():
+            await asyncio.wait([after])
+        self._children.tell(SCHEDULER if isinstance(message, roles.ToScheduler) else WORKERS, message)
+
+    async def _start(self, order: messages.Start) -> None:
+        node = order.node
+        if self._children.disowned:  # this plan replaces an earlier one
+            await self._children.stop(gently=False)
+            self._children = Children(self._log.descriptor, self._background, self._from_child)
+            self._started = False
+        try:
+            self._spill = self._spill or await in_thread(lambda: spill.create(node.spill_parent, self._request.job))
+        except OSError as error:
+            cause = f"cannot create a spill directory in {node.spill_parent}: {error.strerror}"
+            raise DaskSlurmError(cause, "pass a --local-directory that is writable on every node") from None
+
+        def role_spec(role: Role) -> RoleSpec:
+            environ = environment.for_role(role, self._run, self._request, {"temporary-directory": self._spill})
+            return RoleSpec(-1, environ, role.options)
+
+        spec = Spec(order.shared, node, {}, self._spill, order.import_paths, order.token, self._settings.node_timeout)
+        wanted = {WORKERS: role_spec(node.worker_role)}
+        if order.scheduler and order.scheduler_alone:
+            await self._children.start(spec, {SCHEDULER: role_spec(order.scheduler)})
+        elif order.scheduler:
+            wanted = {SCHEDULER: role_spec(order.scheduler)} | wanted
+        await self._children.start(spec, wanted)
+        self._log.note(f"starting {text.count(len(node.workers), 'worker')} on {node.address}")
+        if self._settings.fabric_check != "off":
+            self._interfaces = node.interfaces
+            self._background.start(self._read_first_counters())
+
+    async def _read_first_counters(self) -> None:
+        self._before = await in_thread(self._read_counters)
+
+    def _read_counters(self) -> counters.Reading:
+        return counters.read_ports() | counters.read_interfaces(self._interfaces)
+
+    def _explained(self, death: Death) -> Death:
+        if death.fate is Fate.EXITED and self.oom_kills.explain(death.exit_code):
+            return replace(death, fate=Fate.OUT_OF_MEMORY, limit=self._memory)
+        return death
+
+    def _from_child(self, role: str, message: Message) -> None:
+        match message:
+            case roles.WorkerUsage():
+                self._last_message = replace(self._last_message, workers=message)
+            case roles.SchedulerUsage():
+                self._last_message = replace(self._last_message, scheduler=message)
+            case _ if self._stopping:
+                pass
+            case roles.RoleFailed(cause, fix, status):
+                self._fail(DaskSlurmError(cause, fix, status))
+            case roles.WorkerGivenUp(death):
+                self._fail(deaths.worker_given_up(replace(message, death=self._explained(death))), death.exit_code)
+            case roles.Exited(code):
+                death = self._explained(Death(Fate.EXITED, code))
+                fix = "see the log; if nothing there explains it, something outside killed it"
+                if deaths.for_want_of_memory(death):
+                    fix = deaths.MORE_MEMORY
+                self._fail(DaskSlurmError(f"{_NAMES[role]} {deaths.describe(death)}", fix, Status.DIED), code)
+            case StoodStill(seconds):
+                fix = "look for a plugin that blocks; for a huge graph, raise distributed.scheduler.worker-ttl"
+                self._fail(DaskSlurmError(f"{_NAMES[role]} stood still for {text.duration(seconds)}", fix, Status.DIED))
+            case roles.WorkerRestarted(death=death):
+                self._head.send(replace(message, death=self._explained(death)))
+            case roles.ToHead():
+                self._started |= isinstance(message, roles.WorkersStarted)
+                self._head.send(message)
+
+    def _fail(self, error: DaskSlurmError, exit_code: int = 0) -> None:
+        """`exit_code` is that of the process whose end the cause tells of, if any."""
+        if self._failed or self._stopping:
+            return
+        self._failed = True
+        tail = self._log.tail() if self._spill else ()
+        self._log.note(f"failed: {error}")
+        self._head.send(messages.NodeFailed(error.cause, error.fix, error.status, exit_code == -signal.SIGTERM, tail))
+
+    async def _stop(self) -> None:
+        self._stopping = True
+        self._log.note("stopping")
+        # Closing connections move error counters, and workers free their disk, so look first.
+        comparison, notes = await asyncio.gather(self._compare_counters(), self._disk_notes())
+        # With the head gone, workers would only wait for the scheduler.
+        for role in await self._children.stop(gently=self._started and self._parting is Parting.TOLD):
+            notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
+        self._head.send(replace(self._last_message, counters=comparison, notes=tuple(notes)))
+        await self._remove_spill()
+        await self._log.flushed(_LOOK_DEADLINE)
+        await job_log.writer.flushed(_LOOK_DEADLINE)
+        self._background.cancel()
+        await self._head.close()
+
+    async def _compare_counters(self) -> counters.Comparison | None:
+        after = await in_time(self._read_counters, _LOOK_DEADLINE, None) if self._before else None
+        return counters.compare(self._before, after) if self._before and after is not None else None
+
+    async def _disk_notes(self) -> list[str]:
+        def is_full(path: str) -> bool:
+            return bool(path) and spill.is_full(path)
+
+        notes, home = [], text.path(self._run.path)
+        full = await in_time(
+            lambda: (is_full(self._spill), is_full(str(self._run.path))), _LOOK_DEADLINE, (False, False)
+        )
+        if full[0]:
+            notes.append(f"the spill disk at {os.path.dirname(self._spill)} is full; pass another --local-directory")
+        if full[1] or self._log.disk_refused:
+            notes.append(f"the log disk at {home} is full, so logs are cut short")
+        if self._log.overflowed:
+            notes.append(f"the log disk at {home} stalled, so some of the log is lost")
+        return notes
+
+    async def _remove_spill(self) -> None:
+        def remove() -> bool:
+            for _ in range(3):  # a worker that has just been killed may finish one more file
+                shutil.rmtree(self._spill, ignore_errors=True)
+            return not os.path.exists(self._spill)
+
+        if self._spill and not await in_time(remove, conclusion.CLEAN_UP_DEADLINE, False):
+            job_log.write(f"{self._task.node}: could not remove {self._spill}")

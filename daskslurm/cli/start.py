@@ -1,0 +1,154 @@
+"""`up` and `doctor` begin here: find out where this process is, and take the matching part."""
+
+import dataclasses
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from daskslurm import codec, text
+from daskslurm.auth import key
+from daskslurm.errors import DaskSlurmError, Status, UsageError
+from daskslurm.launcher.launcher import Launcher
+from daskslurm.process import uptime
+from daskslurm.report import conclusion, job_log
+from daskslurm.rundir import paths
+from daskslurm.rundir.paths import JobDirectory, RunDirectory
+from daskslurm.rundir.records import Outcome, Purpose, Request
+from daskslurm.settings.options import Settings
+from daskslurm.slurm import commands, job, place, step, task
+from daskslurm.slurm.place import Place
+
+_OUTSIDE_FIX = (
+    "ask Slurm for one (`sbatch sbatch/tcp.sh`, `daskslurm submit`, or `salloc` and then this command), "
+    "or pass --local to use this machine alone"
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int = Status.OK
+    run: RunDirectory | None = None
+    outcome: Outcome | None = None  # if it falls to this process to report it
+
+
+def start(settings: Settings, argv: Sequence[str], purpose: Purpose = Purpose.UP) -> Result:
+    try:
+        return _start(settings, argv, purpose)
+    finally:
+        job_log.flush()
+
+
+def _start(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Result:
+    request = Request("", (), codec.plain(settings), tuple(argv), purpose, time.time(), directory=os.getcwd())
+    if settings.local:
+        return _launch_here(request, settings)
+    where = place.locate()
+    if where is Place.OUTSIDE:
+        raise UsageError("this is not a Slurm allocation", _OUTSIDE_FIX)
+    if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
+        return Result()
+    request = dataclasses.replace(request, job=task.job_id(), restarts=task.restart_count(), login=task.submit_host())
+    alone_without_srun = where is Place.TERMINAL and len(task.step_nodes()) == 1 and not commands.available("srun")
+    if where is Place.TASK or alone_without_srun:
+        return _be_task(request, settings)
+    if not commands.available("srun"):
+        fix = "start one task per node from outside, as `srun daskslurm up`, without --pty"
+        raise UsageError("srun is not on PATH, so the other nodes cannot be started from here", fix)
+    return _launch_step(request, settings, overlap=where is Place.TERMINAL)
+
+
+def _check(request: Request, settings: Settings) -> None:
+    if (settings.min_nodes or 0) > len(request.nodes):
+        cause = f"min-nodes is {settings.min_nodes}, but the job has {text.count(len(request.nodes), 'node')}"
+        raise UsageError(cause, "lower --min-nodes")
+
+
+def _agent_program(run: RunDirectory, settings: Settings) -> list[str]:
+    argv = [sys.executable, "-P", "-m", "daskslurm.agent", str(run.path), str(settings.start_timeout)]
+    if settings.local:
+        argv.append("local")
+    if os.path.samestat(os.fstat(1), os.fstat(2)):
+        argv.append("merged")
+    return argv
+
+
+def _new_run(cluster: str, request: Request) -> RunDirectory:
+    run = JobDirectory.of(cluster, request.job).new_run()
+    run.write(request)
+    return run
+
+
+def _launch(
+    run: RunDirectory, request: Request, settings: Settings, argv: list[str], environ: dict[str, str]
+) -> Result:
+    secret = key.ensure_key(paths.home())
+
+    async def launch() -> Outcome:
+        launcher = Launcher(run, request, settings, secret)
+        return await launcher.launch(argv, environ | {paths.HOME_VARIABLE: str(paths.home())})
+
+    outcome = uptime.run(launch())
+    return Result(outcome.status, run, outcome)
+
+
+def _launch_here(request: Request, settings: Settings) -> Result:
+    name = task.local_task().node
+    request = dataclasses.replace(
+        request, job=f"local-{socket.gethostname()}-{os.getpid()}", nodes=(name,), launcher=True
+    )
+    _check(request, settings)
+    run = _new_run(paths.LOCAL, request)
+    return _launch(run, request, settings, _agent_program(run, settings), dict(os.environ))
+
+
+def _launch_step(request: Request, settings: Settings, overlap: bool) -> Result:
+    held = job.running(request.job)
+    if not held.shares:
+        fix = "start one task per node yourself, as `srun daskslurm up`"
+        raise DaskSlurmError(f"scontrol does not list the nodes of job {held.id}", fix)
+    request = dataclasses.replace(
+        request,
+        nodes=tuple(held.shares),
+        launcher=True,
+        job_start=held.start,
+        job_end=held.end,
+        restarts=held.restarts,
+        node_memory={name: share.memory for name, share in held.shares.items() if share.memory},
+        node_gpus={name: share.gpus for name, share in held.shares.items()},
+        job_variables=task.job_variables(),
+    )
+    _check(request, settings)
+    run = _new_run(job.cluster_name(), request)
+    options = ["--job-name=daskslurm", "--input=0", step.UNBOUND]
+    if settings.min_nodes:
+        options.append("--no-kill")
+    options += settings.srun_arg
+    argv = step.on_every_node(held, _agent_program(run, settings), options, overlap)
+    return _launch(run, request, settings, argv, task.without_job())
+
+
+def _be_task(request: Request, settings: Settings) -> Result:
+    from daskslurm.agent.task import follow, lead
+
+    own = task.read_task()
+    if own.local_id:  # the node's first task takes all of it, and warns if it cannot
+        return Result()
+    cluster = task.cluster_name() or "slurm"
+    directory = JobDirectory.of(cluster, request.job)
+    directory.create()  # if that fails it does so on all nodes at once, and none waits for a head
+    if own.node_id:
+        result = uptime.run(follow(lambda: directory.announced(task.step_name()), own, settings.start_timeout))
+        return Result(result.status, directory.announced(task.step_name()), result.outcome)
+    nodes = tuple(task.step_nodes())
+    request = dataclasses.replace(request, nodes=nodes, job_end=task.end_time(), job_cpus=task.job_cpus())
+    run = _new_run(cluster, request)
+    directory.announce(task.step_name(), run)
+    try:
+        _check(request, settings)
+        result = uptime.run(lead(run, request, own))
+    except DaskSlurmError as error:
+        return Result(error.status, run, conclusion.in_place_of_head(run, own.node, error))
+    return Result(result.status, run, result.outcome)

@@ -1,0 +1,72 @@
+"""The user's command."""
+
+import asyncio
+import os
+import shutil
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.process import uptime
+from daskslurm.process.child import Child
+
+# Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
+_TERM_DEADLINE = 5.0
+_LEFTOVER_DEADLINE = 0.5
+
+
+def check(argv: Sequence[str], search_path: str | None) -> None:
+    name = argv[0]
+    if shutil.which(name, path=search_path):
+        return
+    if os.path.exists(name):
+        fix = f"run it as `python {name}`" if name.endswith(".py") else f"`chmod +x` it, and run it as ./{name}"
+        status = Status.NOT_EXECUTABLE if "/" in name else Status.NOT_FOUND
+        raise DaskSlurmError(f"the command {name!r} cannot be executed", fix, status)
+    fix = "check its spelling, and activate its environment before daskslurm starts"
+    raise DaskSlurmError(f"the command {name!r} was not found", fix, Status.NOT_FOUND)
+
+
+class Command:
+    def __init__(self, guard: Callable[[int], None]) -> None:
+        self._guard = guard
+        self._starting: asyncio.Task[Child] | None = None
+        self._stopped = False
+
+    async def run(self, argv: Sequence[str], environ: dict[str, str]) -> int:
+        if self._stopped:
+            return -signal.SIGTERM
+        self._starting = asyncio.create_task(Child.start(argv, env=environ))
+        try:
+            child = await self._starting
+        except OSError as error:
+            cause = f"the command {argv[0]!r} cannot be executed: {error.strerror}"
+            status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
+            raise DaskSlurmError(cause, "check its first line, which must name an interpreter", status) from None
+        self._guard(child.pid)
+        with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
+            Path(f"/proc/{child.pid}/oom_score_adj").write_text("300")
+        return await asyncio.shield(child.exited)
+
+    async def stop(self) -> bool:
+        """End it and whatever it left running. Returns whether it ignored SIGTERM."""
+        self._stopped = True
+        if not self._starting:
+            return False
+        await asyncio.wait([self._starting], timeout=_TERM_DEADLINE)
+        if not self._starting.done() or self._starting.exception():
+            return False
+        child = self._starting.result()
+        cut_short = not child.exited.done()
+        give_up = uptime.now() + (_TERM_DEADLINE if cut_short else _LEFTOVER_DEADLINE)
+        alive = child.signal_group(signal.SIGTERM)
+        # The whole group: a shell dies at once, while the program under it is still saving its work.
+        while alive and uptime.now() < give_up:
+            await asyncio.sleep(0.02)
+            alive = child.signal_group(0)
+        child.signal_group(signal.SIGKILL)
+        await asyncio.wait([child.exited], timeout=1)
+        self._guard(0)
+        return alive and cut_short

@@ -1,0 +1,96 @@
+"""All that the head does with files. None of it runs on the loop."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from daskslurm import text
+from daskslurm.errors import DaskSlurmError
+from daskslurm.head import command, events, script
+from daskslurm.head.actions import Finish, Publish
+from daskslurm.process.background import in_thread, in_time
+from daskslurm.process.writer import STALL_DEADLINE, Writer
+from daskslurm.report import job_log
+from daskslurm.rundir import scheduler_file, store
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Outcome, Purpose, Ready, Record, Request
+from daskslurm.settings.options import Settings
+
+# The script's directory may be on a slow mount, and all that reading it can gain is a second.
+_SCAN_DEADLINE = 2.0
+_RECORD_SIZE = 4096  # about; it bounds how many wait for a stalled file system
+
+
+def local_ending_flag(spill: str) -> Path:
+    return Path(spill, "ending")
+
+
+class Files:
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+        self._records = Writer()
+        self.local = Writer()  # for the node's own disk, which must not wait for the home
+
+    async def prepare(self, request: Request, settings: Settings) -> events.Prepared:
+        published = os.path.expandvars(settings.scheduler_file or "") or str(self._run.job.scheduler_file)
+
+        def check() -> tuple[str, ...]:
+            text.hosts(request.nodes)  # it imports a library on first use
+            self._run.reserve_space()
+            if request.purpose is Purpose.UP and not settings.dry_run:
+                scheduler_file.clear(Path(published))
+                if request.command:
+                    command.check(request.command, settings.env.get("PATH"))
+            return script.import_paths(request.command, request.directory)
+
+        import_paths = await self._records.run(check)
+        collections: tuple[str, ...] = await in_time(
+            lambda: script.collections(request.command, request.directory), _SCAN_DEADLINE, ()
+        )
+        return events.Prepared(script.Script(import_paths, collections), published)
+
+    async def list_logs(self) -> events.LogsListed:
+        return events.LogsListed(frozenset(await in_thread(self._run.logs)))
+
+    def _put(self, write: Callable[[], None], size: int = 0) -> None:
+        def attempt() -> None:
+            with suppress(DaskSlurmError):  # the nodes' last messages tell of a full disk
+                write()
+
+        self._records.put(attempt, size)
+
+    def store(self, record: Record) -> None:
+        self._put(lambda: self._run.write(record), _RECORD_SIZE)
+
+    async def publish(self, action: Publish) -> events.Published:
+        def write() -> None:
+            self._run.write(action.ready)  # first, so that whoever is left can withdraw the scheduler file
+            scheduler_file.publish(action.ready)
+            self._run.write(action.progress)
+
+        await self._records.run(write)
+        return events.Published()
+
+    def withdraw(self, ready: Ready) -> None:
+        self._put(lambda: scheduler_file.withdraw(ready))
+
+    def set_ending(self, value: bool, spill: str) -> None:
+        def set_flag(path: Path, reader: str) -> None:
+            try:
+                path.touch(0o600) if value else path.unlink(missing_ok=True)
+            except OSError as error:
+                job_log.say(f"warning: daskslurm.ending() cannot be changed for {reader}: {error.strerror}")
+
+        self._records.put(lambda: set_flag(self._run.ending_flag, "tasks"))
+        if spill:
+            self.local.put(lambda: set_flag(local_ending_flag(spill), "the command"))
+
+    def finish(self, action: Finish, outcome: Outcome) -> None:
+        if action.summary:
+            self._put(lambda: store.write_record(self._run.summary_file, action.summary))
+        self._put(lambda: self._run.write(outcome))
+        self._put(self._run.release_space)
+
+    async def flushed(self) -> None:
+        await self._records.flushed(STALL_DEADLINE)

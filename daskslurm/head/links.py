@@ -1,0 +1,78 @@
+"""The head's end of all links. It turns what they carry into events."""
+
+import itertools
+from collections.abc import Callable
+
+from daskslurm.head import events
+from daskslurm.head.events import Event
+from daskslurm.protocol.hellos import AgentHello, Answer, Hello, LauncherHello, PulseHello
+from daskslurm.protocol.link import Link
+from daskslurm.protocol.message import Message
+from daskslurm.protocol.session import Session
+
+
+class Links:
+    def __init__(self, run: str, node_timeout: float, post: Callable[[Event], None]) -> None:
+        self.launcher: Session | None = None
+        self._run = run
+        self._node_timeout = node_timeout
+        self._post = post
+        self._agents: dict[str, Session] = {}
+        self._pulses: dict[str, Session] = {}
+        self._visitors: dict[int, Link] = {}
+        self._visitor_numbers = itertools.count()
+
+    async def welcome(self, link: Link) -> None:
+        hello = await link.receive()
+        if not isinstance(hello, Hello) or hello.run != self._run:
+            link.close()
+        elif isinstance(hello, AgentHello):
+            await self._hear_agent(hello, link)
+        elif isinstance(hello, PulseHello):
+            self._feel_pulse(hello.node, link)
+        elif isinstance(hello, LauncherHello):
+            await self._hear_launcher(hello, link)
+        else:
+            self._visitors[visitor := next(self._visitor_numbers)] = link
+            self._post(events.Visited(visitor, hello))
+
+    async def _hear_agent(self, hello: AgentHello, link: Link) -> None:
+        node = hello.node
+        if node in self._agents:
+            self._agents[node].attach(link)
+            return
+        session = self._agents[node] = Session(link, self._node_timeout, lambda: self._post(events.AgentBeat(node)))
+        self._post(events.AgentLinked(node, hello.protocol))
+        async for message in session:
+            self._post(events.AgentSaid(node, message))
+        self._post(events.AgentHungUp(node))
+
+    def _feel_pulse(self, node: str, link: Link) -> None:
+        if node in self._pulses:
+            self._pulses[node].abandon()
+        beat = events.AgentBeat(node, on_workers_network=True)
+        self._pulses[node] = Session(link, self._node_timeout, lambda: self._post(beat))
+
+    async def _hear_launcher(self, hello: LauncherHello, link: Link) -> None:
+        """A launcher on a login node may be stopped with Ctrl-Z, so its silence means nothing."""
+        if self.launcher:
+            self.launcher.attach(link)
+            return
+        self.launcher = Session(link, self._node_timeout)
+        self._post(events.LauncherLinked(hello.protocol))
+        async for message in self.launcher:
+            self._post(events.LauncherSaid(message))
+        self._post(events.LauncherDied())
+
+    def send(self, node: str, message: Message) -> None:
+        if node in self._agents:
+            self._agents[node].send(message)
+
+    def tell_launcher(self, message: Message) -> None:
+        if self.launcher:
+            self.launcher.send(message)
+
+    def answer(self, visitor: int, answer: Answer) -> None:
+        link = self._visitors.pop(visitor)
+        link.send(answer)
+        link.close()

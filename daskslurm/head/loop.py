@@ -1,0 +1,181 @@
+"""The head's loop: take an event, let `step` decide, and carry out the actions. Their results are further events."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from daskslurm import codec
+from daskslurm.errors import DaskSlurmError
+from daskslurm.head import actions, events, step
+from daskslurm.head.actions import Action
+from daskslurm.head.command import Command
+from daskslurm.head.events import Event, JobView
+from daskslurm.head.files import Files, local_ending_flag
+from daskslurm.head.links import Links
+from daskslurm.head.state import ClusterState
+from daskslurm.node import interfaces
+from daskslurm.node.cgroup import OomKills
+from daskslurm.process import environment, uptime
+from daskslurm.process.background import Background, as_bug, in_thread, in_time
+from daskslurm.protocol import channel, joining
+from daskslurm.protocol.launcher import Finished
+from daskslurm.report import job_log, tails
+from daskslurm.rundir import paths
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Contact, Outcome, Request
+from daskslurm.settings.options import Settings
+from daskslurm.slurm import gres, job
+
+_SLURM_DEADLINE, _SLURM_DEADLINE_AFTER_SIGTERM = 5.0, 2.0
+# For what is only good to have: a lost node's last lines, and our lines ahead of the command's.
+_SHORT_WAIT = 2.0
+
+
+class Head:
+    def __init__(
+        self, run: RunDirectory, request: Request, node: str, guard: Callable[[int], None], oom_kills: OomKills
+    ) -> None:
+        self._run = run
+        self._request = request
+        self._settings = settings = codec.load(Settings, request.settings)
+        self._oom_kills = oom_kills
+        token = "" if settings.security == "none" else secrets.token_urlsafe(24)
+        self._state = ClusterState.begin(request, settings, node, token, time.time())
+        self._began, self._paused = uptime.now(), uptime.paused()
+        self._links = Links(joining.run_name(run), settings.node_timeout, self.post)
+        self._files = Files(run)
+        self._command = Command(guard)
+        self._background = Background(lambda error: self.post(events.HeadFailed(error)))
+        self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._exit: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._server: asyncio.Server
+
+    @property
+    def launcher_died(self) -> bool:
+        return bool(self._links.launcher and self._links.launcher.ended.is_set())
+
+    async def listen(self, key: bytes) -> Contact:
+        local = self._settings.local
+        self._server = await channel.listen("127.0.0.1" if local else "0.0.0.0", key, self._links.welcome)
+        # The ordinary network first: it is the one that login nodes share, and it outlives a failing fabric.
+        found = sorted(interfaces.find_interfaces(), key=lambda one: (one.kind != "ethernet", one.speed))
+        addresses = tuple(one.address for one in found if one.leads_out and not local) or ("127.0.0.1",)
+        contact = Contact(self._state.head, addresses, self._server.sockets[0].getsockname()[1])
+        await in_thread(lambda: self._run.write(contact))
+        return contact
+
+    async def run(self) -> Outcome:
+        """Returns once the nodes have cleaned up, and the records are written."""
+        self.post(events.Began())
+        while not self._exit.done():
+            self.post(events.Tick())
+            await asyncio.wait([self._exit], timeout=step.next_tick(self._state))
+        self._exit.result()
+        outcome = await self._outcome
+        await self._files.flushed()
+        return outcome
+
+    async def close(self) -> None:
+        self._background.cancel()
+        if self._links.launcher:
+            await self._links.launcher.close()
+        self._server.close()
+
+    def signalled(self, number: int) -> None:
+        self.post(events.Signalled(number))
+
+    def post(self, event: Event) -> None:
+        if (paused := uptime.paused()) > self._paused:
+            self._paused = paused
+            self.post(events.Resumed())
+        try:
+            for action in step.on_event(self._state, event, uptime.now() - self._began):
+                self._carry_out(action)
+        except Exception as error:  # the state may be half changed, so it cannot be trusted to stop the cluster
+            if not self._exit.done():
+                self._exit.set_exception(as_bug(error))
+
+    def _start(self, work: Awaitable[Event]) -> None:
+        async def report() -> None:
+            self.post(await work)
+
+        self._background.start(report())
+
+    def _carry_out(self, action: Action) -> None:
+        """Never waits, and posts no event before it has returned."""
+        match action:
+            case actions.Send(node, message):
+                self._links.send(node, message)
+            case actions.TellLauncher(message):
+                self._links.tell_launcher(message)
+            case actions.AnswerVisitor(visitor, answer):
+                self._links.answer(visitor, answer)
+            case actions.Say(lines):
+                job_log.say(*lines)
+            case actions.Store(record):
+                self._files.store(record)
+            case actions.Withdraw(ready):
+                self._files.withdraw(ready)
+            case actions.SetEnding(value, spill):
+                self._files.set_ending(value, spill)
+            case actions.Prepare():
+                self._start(self._files.prepare(self._request, self._settings))
+            case actions.ListLogs():
+                self._start(self._files.list_logs())
+            case actions.Publish():
+                self._start(self._files.publish(action))
+            case actions.FindUnmanaged(nodes):
+                self._start(in_thread(lambda: events.UnmanagedFound(frozenset(gres.without_gpus(nodes)))))
+            case actions.AskSlurm():
+                self._start(self._ask_slurm(action))
+            case actions.RunCommand():
+                self._start(self._run_command(action))
+            case actions.StopCommand():
+                self._start(self._stop_command())
+            case actions.Finish():
+                self._background.start(self._finish(action))
+            case actions.Exit():
+                self._exit.set_result(None)
+
+    async def _ask_slurm(self, action: actions.AskSlurm) -> events.SlurmAnswered:
+        deadline = _SLURM_DEADLINE_AFTER_SIGTERM if action.about_sigterm else _SLURM_DEADLINE
+
+        def ask() -> JobView | None:
+            with suppress(DaskSlurmError):
+                if not self._settings.local and (seen := job.describe(action.job, deadline)):
+                    return JobView(
+                        length=(seen.end or 0) - (seen.start or self._request.created),
+                        seconds_left=seen.end - time.time() if seen.end else None,
+                        running=seen.state == "RUNNING",
+                        preempted=seen.preempted,
+                        timed_out=seen.state == "TIMEOUT" or seen.reason == "TimeLimit",
+                    )
+            return None
+
+        return events.SlurmAnswered(action.job, await in_time(ask, deadline + 1, None), action.about_sigterm)
+
+    async def _run_command(self, action: actions.RunCommand) -> events.CommandEnded:
+        environ = environment.for_command(
+            action.role, self._run, self._request, action.scheduler, action.dashboard_link
+        )
+        environ[paths.ENDING_VARIABLE] = str(local_ending_flag(action.spill))
+        await job_log.writer.flushed(_SHORT_WAIT)
+        await self._files.local.flushed(_SHORT_WAIT)
+        code = await self._command.run(self._request.command, environ)
+        return events.CommandEnded(code, self._oom_kills.explain(code))
+
+    async def _stop_command(self) -> events.CommandStopped:
+        return events.CommandStopped(await self._command.stop())
+
+    async def _finish(self, action: actions.Finish) -> None:
+        failures = action.outcome.failures
+        if lost := action.lost_node:
+            tail: tuple[str, ...] = await in_time(lambda: tails.of_file(self._run.log(lost)), _SHORT_WAIT, ())
+            failures = tuple(replace(one, tail=one.tail or tail) if one.host == lost else one for one in failures)
+        outcome = replace(action.outcome, finished=time.time(), failures=failures)
+        self._files.finish(action, outcome)
+        self._links.tell_launcher(Finished(outcome))
+        self._outcome.set_result(outcome)

@@ -1,0 +1,90 @@
+"""A job's time limit: warning ahead of it, and telling it from a cancellation."""
+
+import math
+
+from daskslurm import text
+from daskslurm.errors import Status
+from daskslurm.head import verdict
+from daskslurm.head.actions import AskSlurm, SetEnding, Step
+from daskslurm.head.events import JobView, SlurmAnswered
+from daskslurm.head.state import Allocation, Ending
+
+# A limit may be shortened at any time, and nothing tells a job of that.
+_ASK_EVERY, _ASK_WHILE_WARNED = 45.0, 15.0
+
+
+def warning_time(allocation: Allocation, grace: float) -> float:
+    return math.inf if allocation.ends_at is None else allocation.ends_at - min(grace, allocation.length / 2)
+
+
+def begin(step: Step) -> None:
+    if step.state.request.launcher:  # it has just asked
+        for allocation in step.state.allocations.values():
+            _plan_next_question(step, allocation)
+
+
+def _plan_next_question(step: Step, allocation: Allocation) -> None:
+    """The last one comes just before the warning, since the limit may have been extended."""
+    if allocation.warned:
+        allocation.ask_at = step.now + _ASK_WHILE_WARNED
+    else:
+        allocation.ask_at = min(step.now + _ASK_EVERY, warning_time(allocation, step.state.settings.grace))
+
+
+def ask_when_due(step: Step) -> None:
+    for allocation in step.state.allocations.values():
+        if allocation.ask_at is not None and step.now >= allocation.ask_at:
+            allocation.ask_at = None
+            step.do(AskSlurm(allocation.job))
+
+
+def answered(step: Step, answer: SlurmAnswered) -> None:
+    allocation, view = step.state.allocations[answer.job], answer.view
+    if view:  # a busy controller leaves the last answer standing
+        allocation.length = view.length
+        allocation.ends_at = None if view.seconds_left is None else step.now + view.seconds_left
+    if answer.about_sigterm:
+        step.state.verdict.explaining = False
+        _explain_sigterm(step, allocation, view)
+        return
+    if step.state.stopping:
+        return
+    if allocation.ends_at is not None and step.now >= warning_time(allocation, step.state.settings.grace):
+        left = max(0, round(allocation.ends_at - step.now))
+        _warn(step, allocation, f"the time limit is {text.duration(left)} away")
+    elif allocation.warned and not allocation.warned_for_good:
+        allocation.warned = False
+        set_ending(step, False)
+        step.say("the time limit was extended; daskslurm.ending() is false again")
+    _plan_next_question(step, allocation)
+
+
+def _explain_sigterm(step: Step, allocation: Allocation, view: JobView | None) -> None:
+    """Slurm sends the same signal for three reasons."""
+    # Without a time limit, Slurm 22.05 shows no end until it has passed.
+    time_is_left = allocation.ends_at is None or step.now < allocation.ends_at - 1
+    if view and view.preempted and view.running and time_is_left:
+        warn_for_good(step, allocation, "the job is being pre-empted")
+    elif view and view.preempted:
+        verdict.overrule(step, Ending(Status.CANCELLED, "pre-empted"))
+    # Once a job is ending, Slurm gives that moment as its end, so only the state tells.
+    elif view.timed_out if view else not time_is_left:
+        verdict.overrule(step, Ending(Status.TIME_LIMIT, "the time limit was reached"))
+    else:
+        verdict.overrule(step, Ending(Status.CANCELLED, "cancelled"))
+
+
+def warn_for_good(step: Step, allocation: Allocation, why: str) -> None:
+    allocation.warned_for_good = True
+    _warn(step, allocation, why)
+
+
+def _warn(step: Step, allocation: Allocation, why: str) -> None:
+    if not allocation.warned:
+        allocation.warned = True
+        set_ending(step, True)
+        step.say(f"{why}; daskslurm.ending() is now true")
+
+
+def set_ending(step: Step, value: bool) -> None:
+    step.do(SetEnding(value, step.state.nodes[step.state.head].spill))

@@ -1,0 +1,128 @@
+"""Following a job from outside it: often through the file system, and rarely through the controller."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from daskslurm import text
+from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.jobs import control, lookup
+from daskslurm.jobs.lookup import JobStatus
+from daskslurm.protocol.hellos import Down
+from daskslurm.report import failures, tails
+from daskslurm.rundir import store
+from daskslurm.rundir.records import Phase, Progress, Ready
+from daskslurm.slurm import job as slurm_job
+from daskslurm.slurm import queue
+
+_STOP_DEADLINE = 60.0
+# A controller that restarts is away for a while, and the job is none the worse.
+_CONTROLLER_PATIENCE = 300.0
+
+
+def follow(first: JobStatus) -> Iterator[JobStatus]:
+    """Endless: callers bring the deadline, or stop when the job does."""
+    job, entry, run = first.job, first.entry, first.job.latest_run()
+    questions = store.pauses(first=0.5, longest=15)
+    answered = time.monotonic()
+    next_question = answered + next(questions)
+    yield first
+    for pause in store.pauses(first=0.05, longest=0.5):
+        time.sleep(pause)
+        earlier, run = run, job.latest_run()
+        if lookup.asks_slurm(job) and (time.monotonic() > next_question or run != earlier):
+            try:
+                entry, answered = queue.mine().get(job.id), time.monotonic()
+            except DaskSlurmError:
+                if time.monotonic() - answered > _CONTROLLER_PATIENCE:
+                    raise
+            next_question = time.monotonic() + next(questions)
+        yield lookup.status_of(job, entry)
+
+
+def describe(now: JobStatus) -> str:
+    if now.state == lookup.PENDING and now.entry:
+        start = now.entry.start
+        expected = f", expected to start at {time.strftime('%a %H:%M', time.localtime(start))}" if start else ""
+        reason = "" if now.entry.reason == "None" else f" ({now.entry.reason})"
+        return f"in the queue{reason}{expected}"
+    if now.state == lookup.SUSPENDED:
+        return "suspended by Slurm"
+    if not (progress := now.run.read(Progress) if now.run else None):
+        return "starting"
+    workers = f", {progress.workers} of {progress.expected_workers} workers" if progress.expected_workers else ""
+    return f"{progress.phase}: {progress.nodes} of {progress.expected_nodes} nodes{workers}"
+
+
+def why_gone(now: JobStatus) -> DaskSlurmError:
+    if now.problem:
+        return now.problem
+    if now.run and now.outcome:
+        return failures.as_error(now.outcome, now.run)
+    job = slurm_job.describe(now.job.id) if lookup.asks_slurm(now.job) else None
+    cause = f"job {now.job.id} has ended" + (f" ({job.state})" if job else "")
+    cause += ", and its cluster was killed" if now.run else " without starting a cluster"
+    if not (job and job.output and (last := tails.of_file(Path(job.output)))):
+        return DaskSlurmError(cause, "start a new one")
+    return DaskSlurmError(f"{cause}; its last line is: {last[-1]}", f"see {text.path(job.output)}")
+
+
+def until_ready(
+    first: JobStatus, timeout: float, show: Callable[[str], None] = lambda _: None
+) -> tuple[JobStatus, Ready]:
+    give_up = time.monotonic() + timeout
+    for now in follow(first):
+        # The scheduler file comes a moment after the record, and callers pass it straight to a client.
+        if (
+            now.state == lookup.RUNNING
+            and now.run
+            and now.ready
+            and (now.run.read(Progress) or Progress("")).phase == Phase.RUNNING
+        ):
+            store.listing(Path(now.ready.scheduler_file).parent)
+            return now, now.ready
+        if not now.live:
+            raise why_gone(now)
+        show(describe(now))
+        if time.monotonic() > give_up:
+            break
+    cause = f"job {now.job.id} was not ready within {text.duration(timeout)}: {describe(now)}"
+    raise DaskSlurmError(cause, "allow a longer time-out", Status.NOT_READY)
+
+
+def stop(now: JobStatus) -> str:
+    """Stop a live cluster, and say what was done."""
+    job = now.job
+    if now.state == lookup.PENDING:
+        slurm_job.cancel(job.id)
+        return f"job {job.id} was still in the queue, and is cancelled"
+    if now.state == lookup.SUSPENDED:
+        raise DaskSlurmError(
+            f"job {job.id} is suspended, so its cluster cannot stop", f"`scancel {job.id}` ends the job"
+        )
+    give_up, asked = time.monotonic() + _STOP_DEADLINE, False
+    for now in follow(now):  # noqa: B020
+        if not now.live:
+            return f"the cluster of job {job.id} has stopped"
+        if time.monotonic() > give_up:
+            break
+        asked = asked or bool(now.run and control.ask(now.run, Down))
+        if not asked and now.state == lookup.RUNNING and not lookup.status_of(job, now.entry).outcome:
+            break
+    problem = "did not stop in time" if asked else "does not answer from this host"
+    raise DaskSlurmError(f"the cluster of job {job.id} {problem}", f"`scancel {job.id}` ends the whole job")
+
+
+def until_released(job_id: str, timeout: float) -> slurm_job.Job | None:
+    """Wait until the batch script has ended. Returns the job as last seen."""
+    give_up, job = time.monotonic() + timeout, None
+    for pause in store.pauses(first=0.2, longest=5):
+        with suppress(DaskSlurmError):  # a busy controller says nothing of the job
+            job = slurm_job.describe(job_id)
+            if not job or not job.holds_nodes:
+                break
+        if time.monotonic() > give_up:
+            break
+        time.sleep(pause)
+    return job

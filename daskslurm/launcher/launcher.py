@@ -1,0 +1,212 @@
+"""The launcher starts the agents, passes signals on, and gives the outcome if the head cannot."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from daskslurm import text
+from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.launcher.srun import Srun
+from daskslurm.process import signals
+from daskslurm.process.background import Background, in_time
+from daskslurm.process.writer import STALL_DEADLINE
+from daskslurm.protocol import joining
+from daskslurm.protocol.hellos import LauncherHello
+from daskslurm.protocol.launcher import Finished, LauncherSignalled, Stopping, TasksEnded
+from daskslurm.protocol.message import Message
+from daskslurm.protocol.session import Session, longest_silence
+from daskslurm.report import conclusion, deaths, job_log
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Contact, Failure, Outcome, Phase, Request
+from daskslurm.settings.options import Settings
+from daskslurm.slurm import job
+from daskslurm.slurm.step import TaskEnd
+
+# The command and the workers each get their time before the head gives its outcome.
+_STOP_DEADLINE = 25.0
+# How long srun gets to end by itself. Without a head, agents first have to notice that.
+_LINGER, _LINGER_WITHOUT_HEAD = 1.0, 6.0
+_LINK_DEADLINE = 2.0
+_SLURM_DEADLINE = 5.0
+_MOMENT = 0.3  # for another source to tell more of the same fault
+
+
+class Launcher:
+    def __init__(self, run: RunDirectory, request: Request, settings: Settings, key: bytes) -> None:
+        self._run = run
+        self._request = request
+        self._settings = settings
+        self._key = key
+        self._background = Background(self._blame_head)
+        self._srun = Srun(self._tasks_ended)
+        # The head's outcome, or what stands in for it unless one is found in the run directory.
+        self._result: asyncio.Future[Outcome | DaskSlurmError] = asyncio.get_running_loop().create_future()
+        self._from_head = False
+        self._contact: Contact | None = None
+        self._head: Session | None = None
+        self._unsent: list[Message] = []
+        self._ended: dict[str, TaskEnd] = {}
+        self._stop_signal = 0
+
+    @property
+    def _head_name(self) -> str:
+        return self._contact.node if self._contact else self._request.nodes[0]
+
+    async def launch(self, argv: Sequence[str], environ: dict[str, str]) -> Outcome:
+        signals.deliver_to(self._signalled)
+        await self._srun.start(argv, environ)
+        exited = self._srun.child.exited
+        hearing = self._background.start(self._hear_head())
+        self._background.start(self._expect_head())
+        either: list[asyncio.Future[Any]] = [exited, self._result]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not self._result.done():
+            await asyncio.wait([self._result], timeout=_MOMENT if self._head else 0)
+            await self._srun.catch_up()
+            self._blame_head(self._why_srun_ended(exited.result()))
+        outcome = await self._outcome(self._result.result())
+        if self._from_head:
+            either = [exited, hearing]
+            await asyncio.wait(
+                either, timeout=conclusion.CLEAN_UP_DEADLINE + STALL_DEADLINE, return_when=asyncio.FIRST_COMPLETED
+            )
+        await self._srun.end(_LINGER_WITHOUT_HEAD if self._contact and not self._from_head else _LINGER)
+        self._background.cancel()
+        return outcome
+
+    async def _outcome(self, result: Outcome | DaskSlurmError) -> Outcome:
+        record: Callable[[], Outcome]
+        if isinstance(result, DaskSlurmError):
+            failure = Failure(self._head_name, Phase.RUNNING if self._head else Phase.JOINING, *result.args)
+            unrecorded = Outcome(result.status, result.cause, time.time(), (failure,))
+            record = lambda: conclusion.in_place_of_head(self._run, self._head_name, result)  # noqa: E731
+        elif self._from_head:
+            return result
+        else:
+            unrecorded, record = result, lambda: conclusion.record(self._run, result)
+        return await in_time(lambda: self._run.read(Outcome) or record(), STALL_DEADLINE, unrecorded)
+
+    def _settle(self, result: Outcome | DaskSlurmError) -> None:
+        if not self._result.done():
+            self._srun.muted = True
+            self._result.set_result(result)
+
+    def _blame_head(self, error: DaskSlurmError) -> None:
+        # An agent that is still importing dies of the signal that we got.
+        self._settle(self._as_stopped() if self._stop_signal and not self._head else error)
+
+    def _as_stopped(self) -> Outcome:
+        if self._stop_signal == signal.SIGINT:
+            return Outcome(Status.INTERRUPTED, "interrupted", time.time())
+        return Outcome(Status.CANCELLED, "cancelled", time.time())
+
+    def _tell(self, message: Message) -> None:
+        if self._head:
+            self._head.send(message)
+        else:
+            self._unsent.append(message)
+
+    async def _open_session(self, run: RunDirectory, contact: Contact, deadline: float) -> Session:
+        self._contact = contact
+        caller = joining.Caller(contact.addresses, contact.port, self._key, joining.hello(LauncherHello, run))
+        return await caller.open_session(self._settings.node_timeout, deadline)
+
+    async def _hear_head(self) -> None:
+        _, head = await joining.join(lambda: self._run, self._open_session)
+        if isinstance(head, Outcome):
+            self._settle(head)
+            return
+        self._head = head
+        self._background.start(self._watch_head(head))
+        for message in self._unsent:
+            head.send(message)
+        async for message in head:
+            if isinstance(message, Finished) and not self._result.done():
+                self._from_head = True
+                self._settle(message.outcome)
+            elif isinstance(message, Stopping):
+                self._background.start(self._expect_outcome())
+        if not self._result.done():
+            await asyncio.sleep(_MOMENT)  # srun may yet say how it died
+            raise deaths.agent_ended(self._ended.get(self._head_name, TaskEnd("its link closed")), joined=True)
+
+    async def _was_suspended(self, within: float) -> bool:
+        """On a login node, the launcher runs on while Slurm suspends the job."""
+
+        def ask() -> bool:
+            with suppress(DaskSlurmError):
+                if not self._settings.local and (seen := job.describe(self._request.job, _SLURM_DEADLINE)):
+                    return seen.state in job.SUSPENDED or time.time() - seen.resumed < within
+            return False
+
+        return await in_time(ask, _SLURM_DEADLINE + 1, False)
+
+    async def _watch_head(self, head: Session) -> None:
+        limit = longest_silence(self._settings.node_timeout)
+        while True:
+            await asyncio.sleep(max(limit - head.silence, 0) + 0.1)
+            if head.silence < limit:
+                continue
+            if await self._was_suspended(within=limit):
+                await asyncio.sleep(limit)
+            elif head.silence >= limit:
+                break
+        cause = f"the head's node died or is cut off: silent for {text.duration(self._settings.node_timeout)}"
+        self._blame_head(DaskSlurmError(cause, deaths.ASK_ADMINISTRATORS, Status.DIED))
+        head.abandon()
+
+    async def _expect_head(self) -> None:
+        timeout = self._settings.start_timeout
+        await asyncio.sleep(timeout + 1)
+        while not self._head and await self._was_suspended(within=timeout):
+            await asyncio.sleep(timeout)
+        if not self._contact:
+            cause = f"no agent started within {text.duration(timeout)}"
+            if self._srun.last_said:
+                cause += f" ({self._srun.last_said})"
+            fix = "another step may hold the job's CPUs or GPUs: end it, or pass --srun-arg=--overlap"
+            raise DaskSlurmError(cause, fix, Status.NOT_READY)
+        if not self._head:
+            job_log.say("warning: this host cannot reach the head, so Ctrl-C will kill the cluster without a clean-up")
+
+    async def _expect_outcome(self) -> None:
+        await asyncio.sleep(_STOP_DEADLINE)
+        # A head that is silent is another's to judge.
+        while self._head and (
+            self._head.silence > 2 * self._head.interval or await self._was_suspended(_STOP_DEADLINE)
+        ):
+            await asyncio.sleep(_STOP_DEADLINE)
+        raise DaskSlurmError("the head did not finish stopping", "look for a hung mount there", Status.DIED)
+
+    def _signalled(self, number: int) -> None:
+        self._tell(LauncherSignalled(number))
+        if number in signals.STOPS:
+            self._stop_signal = number
+            self._background.start(self._stop_unlinked())
+
+    async def _stop_unlinked(self) -> None:
+        await asyncio.sleep(_LINK_DEADLINE)
+        if not self._head:
+            self._settle(self._as_stopped())
+
+    def _tasks_ended(self, nodes: list[str], end: TaskEnd) -> None:
+        self._ended |= dict.fromkeys(nodes, end)
+        self._tell(TasksEnded(tuple(nodes), end))
+        if self._head_name in nodes:
+            error = deaths.agent_ended(end, joined=bool(self._head))
+            asyncio.get_running_loop().call_later(_MOMENT, self._blame_head, error)
+
+    def _why_srun_ended(self, code: int) -> DaskSlurmError:
+        if self._head_name in self._ended:
+            return deaths.agent_ended(self._ended[self._head_name], joined=bool(self._head))
+        if self._settings.local:
+            end = TaskEnd(f"Exited with exit code {code}", code) if code >= 0 else TaskEnd("Killed")
+            return deaths.agent_ended(end, joined=bool(self._head))
+        if self._head:
+            cause = f"srun {text.ending(code)}, and the agents with it"
+            return DaskSlurmError(cause, "use scancel or `daskslurm down` to stop a job", Status.DIED)
+        cause = f"srun could not start the agents: {self._srun.last_said or text.ending(code)}"
+        return DaskSlurmError(cause, "check --srun-arg, or run `srun daskslurm up` yourself")

@@ -1,0 +1,80 @@
+"""The srun that holds the agents, and what it says. With --local, the one agent takes its place."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from daskslurm.process import uptime
+from daskslurm.process.child import Child
+from daskslurm.process.writer import STALL_DEADLINE, Pipe
+from daskslurm.report import job_log
+from daskslurm.slurm import step
+from daskslurm.slurm.step import TaskEnd
+
+_PREFIX = b"srun: "
+
+
+class Srun:
+    def __init__(self, on_tasks_ended: Callable[[list[str], TaskEnd], None]) -> None:
+        self.last_said = ""
+        self.muted = False  # once the outcome is known, srun's remarks would only stand after the cause
+        self.child: Child
+        self._on_tasks_ended = on_tasks_ended
+        self._loop = asyncio.get_running_loop()
+        self._unfinished = b""
+        self._errors = Pipe(self._relay, job_log.wait_for_room)
+
+    async def start(self, argv: Sequence[str], environ: dict[str, str]) -> None:
+        # In a session of its own, since it would answer Ctrl-C with a status line, or with SIGKILL. It holds the
+        # pipe's other end too, so that our death is no broken pipe to it, which would kill every task.
+        self.child = await Child.start(
+            argv, env=environ, stderr=self._errors.write_end, pass_fds=[self._errors.read_end]
+        )
+        os.close(self._errors.write_end)
+
+    async def catch_up(self) -> None:
+        """With what it has said so far."""
+        self._errors.drain()
+        await asyncio.sleep(0)
+
+    async def end(self, linger: float) -> None:
+        """After a lost node, srun waits for a task that never ends. But it may also still hold the command's output."""
+        exited, give_up = self.child.exited, uptime.now() + STALL_DEADLINE
+        await asyncio.wait([exited], timeout=linger)
+        while not exited.done() and (job_log.writer.busy or self._waits_for_disk()) and uptime.now() < give_up:
+            await asyncio.wait([exited], timeout=linger)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            self.child.signal(number)
+            await asyncio.wait([exited], timeout=2)
+        await self.catch_up()
+
+    def _waits_for_disk(self) -> bool:
+        with suppress(OSError):
+            threads = Path(f"/proc/{self.child.pid}/task").iterdir()
+            return any((thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"D") for thread in threads)
+        return False
+
+    def _relay(self, chunk: bytes) -> None:
+        """Pass the step's standard error on at once, but for srun's lines about ended tasks, which we explain."""
+        pending, self._unfinished = self._unfinished + chunk, b""
+        kept = []
+        for line in pending.splitlines(keepends=True):
+            if chunk and line.startswith(_PREFIX) and not line.endswith(b"\n"):
+                self._unfinished = line
+            elif not (line.startswith(_PREFIX) and self._understand(line.decode(errors="replace").strip())):
+                kept.append(line)
+        job_log.write_bytes(b"".join(kept))
+
+    def _understand(self, line: str) -> bool:
+        """Returns whether the user can do without it."""
+        if step.NEEDLESS_REMARK in line:
+            return True
+        if ended := step.ended_tasks(line):
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._on_tasks_ended, *ended)
+            return True
+        self.last_said = line.removeprefix(_PREFIX.decode())
+        return self.muted

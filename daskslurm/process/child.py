@@ -1,0 +1,33 @@
+"""A child process. It is started and awaited in threads, since its program may lie on a stalled file system."""
+
+import asyncio
+import os
+import subprocess
+from collections.abc import Sequence
+from typing import Any, Self
+
+from daskslurm.process.background import in_thread
+
+
+class Child:
+    """The leader of a process group of its own, so that it can be ended with all that it has started."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        self.pid = process.pid
+        self.exited = asyncio.ensure_future(in_thread(process.wait))  # its return code
+        self._process = process
+
+    @classmethod
+    async def start(cls, argv: Sequence[str], **options: Any) -> Self:
+        return cls(await in_thread(lambda: subprocess.Popen(argv, start_new_session=True, **options)))
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def signal_group(self, number: int) -> bool:
+        """Returns whether the group still has a member."""
+        try:
+            os.killpg(self.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True

@@ -1,0 +1,58 @@
+"""The variables of a role's process."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from daskslurm.errors import UsageError
+from daskslurm.plan.model import Role
+from daskslurm.rundir import paths
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Request
+from daskslurm.settings import kinds, limits, sources
+
+# How Dask hands config to a child process. Unlike DASK_A__B it keeps letter case and types.
+_INHERITED = "DASK_INTERNAL_INHERIT_CONFIG"
+
+
+def for_role(role: Role, run: RunDirectory, request: Request, defaults: Mapping[str, Any]) -> dict[str, str]:
+    """`defaults` is Dask config that the role's own may replace."""
+    environ = request.job_variables | dict(os.environ)
+    earlier = json.loads(base64.urlsafe_b64decode(environ.get(_INHERITED, "e30=")))
+    config = {**defaults, **role.config}
+    # Dask lets its variables beat inherited config, and a flag must beat a variable.
+    beaten = {sources.canonical(key) for key in config} | {"rmm.pool-size"}
+    environ = {
+        name: value
+        for name, value in environ.items()
+        if not (name.startswith("DASK_") and sources.variable_key(name) in beaten)
+    }
+    ours = {paths.HOME_VARIABLE: str(paths.home()), paths.RUN_VARIABLE: str(run.path)}
+    return environ | config_variables(kinds.flatten(earlier) | config) | ours | role.env
+
+
+def config_variables(config: Mapping[str, Any]) -> dict[str, str]:
+    """What does not fit in the inherited config goes in variables of its own, the largest first."""
+    sizes = {key: len(json.dumps({key: value})) for key, value in config.items()}
+    excess = sum(sizes.values()) - limits.MOST_OPTION_BYTES * 3 // 4  # for base64
+    inherited, variables = dict(config), {}
+    # Dask reads a variable's name in lower case, and takes __ for a dot.
+    for key in sorted(
+        (key for key in config if re.fullmatch(r"(?!.*__)[a-z0-9_.-]+", key)), key=lambda key: -sizes[key]
+    ):
+        if excess <= 0:
+            break
+        variables["DASK_" + key.upper().replace(".", "__")] = repr(inherited.pop(key))
+        excess -= sizes[key]
+    if excess > 0:
+        cause = f"Dask config whose keys have capitals is over {limits.MOST_OPTION_BYTES * 3 // 4:,} bytes"
+        raise UsageError(cause, "put it in a file under ~/.config/dask")
+    return variables | {_INHERITED: base64.urlsafe_b64encode(json.dumps(inherited).encode()).decode()}
+
+
+def for_command(role: Role, run: RunDirectory, request: Request, scheduler: str, link: str) -> dict[str, str]:
+    config = {"scheduler-address": scheduler, "distributed.dashboard.link": link.replace("{", "{{").replace("}", "}}")}
+    return for_role(role, run, request, config) | {"DASK_SCHEDULER_ADDRESS": scheduler}

@@ -1,0 +1,118 @@
+"""Writing in a thread, so that a stalled file system or a full pipe stops no heartbeat."""
+
+import asyncio
+import os
+import select
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from daskslurm.process.background import settle
+
+T = TypeVar("T")
+# How long a job that has ended waits for a stalled file system to take its last records and lines.
+STALL_DEADLINE = 300.0
+_ROOM = 32 * 2**20
+
+
+class Writer:
+    """Makes calls in the order given, and holds at most `room` bytes for them."""
+
+    def __init__(self, room: int = _ROOM) -> None:
+        self._room = room
+        self._held = 0
+        self._queue: deque[tuple[Callable[[], object], int]] = deque()
+        self._changed = threading.Condition()
+        self._moved_at = 0.0
+        self._thread: threading.Thread | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    def put(self, call: Callable[[], object], size: int = 0) -> bool:
+        """Never waits. Returns whether there was room."""
+        with self._changed:
+            if size and self._held + size > self._room:
+                return False
+            if not self._queue:
+                self._moved_at = time.monotonic()
+            self._queue.append((call, size))
+            self._held += size
+            if not self._thread:
+                self._thread = threading.Thread(target=self._work, daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+        return True
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """Callers bring the deadline."""
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.put(lambda: settle(result, call))
+        return await result
+
+    async def flushed(self, deadline: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.run(lambda: None), deadline)
+
+    def flush(self, deadline: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue, deadline)
+
+    def wait_for_room(self, patience: float) -> None:
+        """Holds a producer to the writer's pace, unless one write has taken over `patience`."""
+        with self._changed:
+            while self._held > self._room // 2 and time.monotonic() - self._moved_at < patience:
+                self._changed.wait(0.5)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                call, size = self._queue[0]
+            try:
+                call()
+            except Exception:
+                traceback.print_exc()
+            with self._changed:
+                self._queue.popleft()
+                self._held -= size
+                self._moved_at = time.monotonic()
+                self._changed.notify_all()
+
+
+class Pipe:
+    """A pipe that a thread empties into `consume`, which must not block. It gets b"" at the end."""
+
+    def __init__(self, consume: Callable[[bytes], None], wait_for_room: Callable[[], None]) -> None:
+        self.read_end, self.write_end = os.pipe()
+        os.set_blocking(self.read_end, False)
+        self._consume = consume
+        self._wait_for_room = wait_for_room
+        self._lock = threading.Lock()
+        self._ended = False
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def drain(self) -> None:
+        """Take what has been written so far, without waiting."""
+        with self._lock, suppress(BlockingIOError):
+            chunk = os.read(self.read_end, 2**20)
+            self._ended = not chunk
+            self._consume(chunk)
+
+    def _work(self) -> None:
+        readable = select.poll()
+        readable.register(self.read_end, select.POLLIN)
+        while not self._ended:
+            self._wait_for_room()
+            readable.poll()
+            self.drain()
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]

@@ -1,0 +1,1 @@
+"""The messages between our processes, and the links that carry them."""

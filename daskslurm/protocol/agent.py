@@ -1,0 +1,84 @@
+"""Messages between an agent and the head. The agent also relays those of `roles`."""
+
+from dataclasses import dataclass
+
+from daskslurm.node.counters import Comparison
+from daskslurm.node.facts import NodeFacts
+from daskslurm.plan.model import NodePlan, Role, Shared
+from daskslurm.protocol.message import Message
+from daskslurm.protocol.roles import SchedulerUsage, WorkerUsage
+
+# Head to agent
+
+
+@dataclass(frozen=True)
+class TryNetwork(Message, kind="probe"):
+    """Open a second link to the head, at this address."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class Start(Message, kind="plan"):
+    """Start this node's part of the plan."""
+
+    node: NodePlan
+    shared: Shared
+    scheduler: Role | None  # only for the head's node
+    scheduler_alone: bool
+    import_paths: tuple[str, ...]
+    token: str
+
+
+@dataclass(frozen=True)
+class Disown(Message, kind="disown"):
+    """Another plan follows, so the end of this one's processes is no fault."""
+
+
+@dataclass(frozen=True)
+class Stop(Message, kind="stop"):
+    why: str = ""  # for the job log
+
+
+# Agent to head
+
+
+@dataclass(frozen=True)
+class Facts(Message, kind="facts"):
+    facts: NodeFacts
+
+
+@dataclass(frozen=True)
+class NetworkTried(Message, kind="probed"):
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Disowned(Message, kind="disowned"):
+    pass
+
+
+@dataclass(frozen=True)
+class AgentSignalled(Message, kind="signalled"):
+    """The head decides what follows, so that the command hears of it before the workers go."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class NodeFailed(Message, kind="failed"):
+    cause: str
+    fix: str
+    status: int
+    terminated: bool = False  # a process there died of SIGTERM
+    tail: tuple[str, ...] = ()  # of its log
+
+
+@dataclass(frozen=True)
+class Stopped(Message, kind="stopped"):
+    """The last message. The link closes once the spill directory is gone."""
+
+    counters: Comparison | None = None
+    workers: WorkerUsage | None = None
+    scheduler: SchedulerUsage | None = None
+    notes: tuple[str, ...] = ()

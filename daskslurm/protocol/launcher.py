@@ -1,0 +1,37 @@
+"""Messages between the launcher and the head."""
+
+from dataclasses import dataclass
+
+from daskslurm.protocol.message import Message
+from daskslurm.rundir.records import Outcome
+from daskslurm.slurm.step import TaskEnd
+
+# Launcher to head
+
+
+@dataclass(frozen=True)
+class LauncherSignalled(Message, kind="signal"):
+    number: int
+
+
+@dataclass(frozen=True)
+class TasksEnded(Message, kind="ended"):
+    """srun has said that these nodes' agents ended badly."""
+
+    nodes: tuple[str, ...]
+    end: TaskEnd
+
+
+# Head to launcher
+
+
+@dataclass(frozen=True)
+class Stopping(Message, kind="stopping"):
+    """The outcome follows shortly."""
+
+
+@dataclass(frozen=True)
+class Finished(Message, kind="outcome"):
+    """The head closes the link once all nodes have cleaned up and the records are written."""
+
+    outcome: Outcome

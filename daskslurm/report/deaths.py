@@ -1,0 +1,58 @@
+"""How a process ended, in words, and what to do about it."""
+
+from daskslurm import text
+from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.protocol.roles import Death, Fate, WorkerGivenUp
+from daskslurm.slurm.step import TaskEnd
+
+# An agent that has no link says what is wrong by its exit status.
+NO_RUN_DIRECTORY = 72
+MORE_MEMORY = "ask Slurm for more with --mem, or use smaller chunks or fewer --workers-per-node"
+SHARED_HOME = "set DASKSLURM_HOME to a directory that all nodes see"
+OPEN_PORTS = "nodes must reach each other on any TCP port: check firewalls and routes"
+ASK_ADMINISTRATORS = "ask your administrators about this node"
+
+
+def describe(death: Death) -> str:
+    match death.fate:
+        case Fate.EXITED:
+            return text.ending(death.exit_code)
+        case Fate.CUT_OFF:
+            return "lost its connection to the scheduler"
+        case Fate.OVER_LIMIT:
+            return f"ran out of memory (its limit is {text.size(death.limit)})"
+        case Fate.OUT_OF_MEMORY:
+            return f"was killed as the node ran out of memory (the job may use {text.size(death.limit)} there)"
+        case Fate.SILENT:
+            return f"was silent for over {text.duration(death.limit)} (Dask's worker-ttl)"
+        case Fate.HOLDS_GPU:
+            return f"holds the GPU memory of {death.neighbour}"
+
+
+def for_want_of_memory(death: Death) -> bool:
+    return death.fate in (Fate.OVER_LIMIT, Fate.OUT_OF_MEMORY)
+
+
+def worker_given_up(message: WorkerGivenUp) -> DaskSlurmError:
+    death, fix = message.death, "see the log for what kills it"
+    if for_want_of_memory(death):
+        fix = MORE_MEMORY
+    elif death.fate is Fate.CUT_OFF:
+        fix = "check the network between them"
+    if not message.times:
+        return DaskSlurmError(f"a worker {describe(death)} while it started", fix, Status.DIED)
+    often = f"{message.times} times within {message.window / 60:g} minutes"
+    return DaskSlurmError(f"a worker died {often}; last it {describe(death)}", fix, Status.DIED)
+
+
+def agent_ended(end: TaskEnd, joined: bool) -> DaskSlurmError:
+    if end.status == NO_RUN_DIRECTORY:
+        return DaskSlurmError("this node does not see the run directory", SHARED_HOME)
+    if end.status == Status.NOT_READY:
+        return DaskSlurmError("the agent cannot reach the head", OPEN_PORTS, Status.NOT_READY)
+    if end.out_of_memory:
+        return DaskSlurmError("the agent was killed as the node ran out of memory", MORE_MEMORY, Status.DIED)
+    if joined or end.status is None:
+        return DaskSlurmError(f"the agent died ({end.words})", ASK_ADMINISTRATORS, Status.DIED)
+    fix = "see its error above; every node must see this Python environment, with daskslurm in it"
+    return DaskSlurmError(f"the agent could not start ({end.words})", fix)

@@ -1,0 +1,21 @@
+"""The end of a log, for a failure report."""
+
+from pathlib import Path
+
+MOST_BYTES = 16384
+_LINES = 8
+
+
+def of_bytes(content: bytes) -> tuple[str, ...]:
+    """The last lines that say more than routine progress, or else just the last lines."""
+    lines = [line[:200] for line in content.decode(errors="replace").splitlines() if line.strip(" ^~")]
+    return tuple([line for line in lines if " - INFO - " not in line][-_LINES:] or lines[-3:])
+
+
+def of_file(path: Path) -> tuple[str, ...]:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - MOST_BYTES))
+            return of_bytes(file.read())
+    except OSError:
+        return ()

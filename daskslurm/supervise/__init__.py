@@ -1,1 +1,0 @@
-"""The launcher, the agents and the head: starting, watching and stopping a cluster."""
