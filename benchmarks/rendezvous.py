@@ -1,27 +1,30 @@
-"""The real meeting code with simulated agents, all in this process: join, report, probe, and get a plan."""
+"""The real head with simulated agents, all in this process: join, report, probe, get a plan and start."""
 
 import asyncio
+import os
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.peers import medians
-from daskslurm.auth import channel
+from daskslurm import codec
+from daskslurm.head.loop import Head
 from daskslurm.node import facts
+from daskslurm.node.cgroup import OomKills
 from daskslurm.node.interfaces import Interface
+from daskslurm.process import uptime
+from daskslurm.protocol import agent, joining, roles
+from daskslurm.protocol.hellos import AgentHello, Down, PulseHello
+from daskslurm.report import job_log
 from daskslurm.rundir.paths import RunDirectory
-from daskslurm.rundir.records import Contact, Request
+from daskslurm.rundir.records import Request
 from daskslurm.settings.options import Settings
-from daskslurm.supervise import joining
-from daskslurm.supervise.meeting import Meeting
-from daskslurm.supervise.roster import Roster
-from daskslurm.supervise.startup import Startup
-from daskslurm.supervise.verdict import Verdict
 from tests.unit.nodes import node
 
-KEY = bytes(32)
+KEY, TIMEOUT = bytes(32), 30
 _counts = Counter()
 
 
@@ -29,53 +32,69 @@ def _audit(event, arguments):
     _counts["files"] += event in ("open", "os.listdir") and "rendezvous-" in str(arguments[0])
 
 
-class _Chair:
-    def heard(self, node, message):
-        _counts["messages"] += 1
-
-    def lost(self, node, silent, on_fast_network):
-        raise AssertionError(f"lost {node}")
+def _caller(run, contact, kind, **fields):
+    return joining.Caller(["127.0.0.1"], contact.port, KEY, joining.hello(kind, run, **fields))
 
 
-async def _agent(run, number, port):
+async def _agent(run, contact, number, met):
     name = f"n{number}"
-    _, link = await joining.join(lambda: run, lambda: KEY, "agent", lambda *_: None, node=name)
-    link.send(
-        "facts", facts=node(number, interfaces=(Interface("ib0", f"10.0.{number // 200}.{number % 200 + 1}", 16),))
-    )
-    async for message in link:
+
+    async def open_session(run, contact, deadline):
+        return await _caller(run, contact, AgentHello, node=name).open_session(TIMEOUT, deadline)
+
+    def send(message):
         _counts["messages"] += 1
-        if message["kind"] == "probe":
-            pulse = await joining.call(run, ["127.0.0.1"], port, KEY, "pulse", 30, node=name)
-            link.send("probed", problem="")
-        elif message["kind"] == "plan":
-            link.send("listening", fast_address="")
-        elif message["kind"] == "relay":
-            link.send("started")
-        else:
-            link.send("stopped")
-            link.close()
-            pulse.close()
+        head.send(message)
+
+    _, head = await joining.join(lambda: run, open_session)
+    address = f"10.0.{number // 200}.{number % 200 + 1}"
+    send(agent.Facts(node(number, interfaces=(Interface("ib0", address, 16),))))
+    async for message in head:
+        _counts["messages"] += 1
+        match message:
+            case agent.TryNetwork():
+                pulse = await _caller(run, contact, PulseHello, node=name).open_session(TIMEOUT, TIMEOUT)
+                send(agent.NetworkTried())
+            case agent.Start(scheduler=scheduler) if scheduler:
+                send(roles.Listening("", "", "", 0, ""))
+            case roles.StartWorkers():
+                send(roles.WorkersStarted("spill"))
+            case roles.Verify():
+                met.set()
+            case agent.Stop():
+                send(agent.Stopped())
+                await asyncio.gather(pulse.close(), head.close())
 
 
 async def _meet(directory, count):
-    run, names, settings = RunDirectory(Path(directory)), [f"n{number}" for number in range(count)], Settings()
-    meeting = Meeting(joining.run_name(run), names, 30, _Chair(), None)
-    roster = Roster(run, settings, "n0", meeting, Verdict(), print)
-    startup = Startup(Request("1", tuple(names), {}), settings, "n0", meeting, roster, lambda: None)
+    run, met = RunDirectory(Path(directory)), asyncio.Event()
+    settings = Settings(local=True, node_timeout=TIMEOUT)  # on loopback, and without Slurm
+    request = Request("1", tuple(f"n{number}" for number in range(count)), codec.plain(settings), created=time.time())
+    head = Head(run, request, "n0", lambda group: None, OomKills())
     _counts.clear()
     began = time.perf_counter()
-    server = await channel.listen("127.0.0.1", KEY, meeting.welcome)
-    port = server.sockets[0].getsockname()[1]
-    run.write(Contact("n0", ("127.0.0.1",), port))
-    agents = asyncio.gather(*(_agent(run, number, port) for number in range(count)))
-    await startup.meet()
-    await startup.start(await startup.make_plan())
+    contact = await head.listen(KEY)
+    everyone = asyncio.gather(head.run(), *(_agent(run, contact, number, met) for number in range(count)))
+    await asyncio.wait_for(met.wait(), 120)
     result = {"seconds": time.perf_counter() - began} | {name: total / count for name, total in _counts.items()}
-    await meeting.adjourn("", (), 30)
-    await agents
-    server.close()
+    visitor = await _caller(run, contact, Down).call(TIMEOUT)
+    await asyncio.wait_for(everyone, 120)
+    visitor.close()
+    await head.close()
     return result
+
+
+@contextmanager
+def _without_job_log():
+    kept = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        job_log.flush()
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def measure(repeats):
@@ -83,7 +102,7 @@ def measure(repeats):
     sys.addaudithook(_audit)
 
     def once(count):
-        with tempfile.TemporaryDirectory(prefix="rendezvous-") as directory:
-            return asyncio.run(_meet(directory, count))
+        with tempfile.TemporaryDirectory(prefix="rendezvous-") as directory, _without_job_log():
+            return uptime.run(_meet(directory, count))
 
     return {count: medians([once(count) for _ in range(repeats)]) for count in (10, 100, 1000)}

@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -10,8 +11,14 @@ from tests.lab import guests, slurm
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
 
+# A shell ignores these in what it starts in the background, and every program that a test starts would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
 
 def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the long checks, and others at their full size")
     parser.addoption("--rdma", action="store_true", help="also boot the Soft-RoCE guests")
     parser.addoption("--require", default="", help="markers, with commas, whose tests fail where they would skip")
 
@@ -23,6 +30,7 @@ def _obstacles(config):
         "slurm": slurm.obstacle,
         "rapids": lambda: no_rapids,
         "rdma": lambda: (no_rapids or guests.obstacle()) if config.getoption("rdma") else "slow: pass --rdma",
+        "long": lambda: None if config.getoption("long") else "slow: pass --long",
         "gpu": lambda: no_rapids or (None if find_gpus(None)[0] and find_spec("cupy") else "needs a GPU, and CuPy"),
     }
 

@@ -83,7 +83,9 @@ def check_silences(step: Step) -> None:
     if not silent:
         return
     errors = {node.name: _cut_off(step, node) for node in silent}
-    if not verdict.can_spare(state, errors) and _all_are_silent(step):
+    if not verdict.can_spare(state, errors) and _all_are_fading(step):
+        if len(silent) < len(watched):  # the rest may yet be heard again
+            return
         verdict.blame_head(step, errors[silent[0].name])
         errors = {}
     _lose(step, errors)
@@ -93,8 +95,8 @@ def check_silences(step: Step) -> None:
             _unlink(step, node)
 
 
-def _all_are_silent(step: Step) -> bool:
-    """Then it is the head that is cut off. The others reach their limits a little apart."""
+def _all_are_fading(step: Step) -> bool:
+    """If all fall silent, it is the head that is cut off. They reach their limits a little apart."""
     state, timeout = step.state, step.state.settings.node_timeout
     others = [
         node

@@ -57,6 +57,7 @@ class Link:
 
     def reset(self) -> None:
         """Give the connection up in a way that the other end does not take for our death."""
+        self.broke = True
         with suppress(OSError):
             self._writer.get_extra_info("socket").setsockopt(
                 socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)

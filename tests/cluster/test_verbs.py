@@ -221,3 +221,16 @@ def test_the_example_notebook_runs_in_a_real_kernel(user):
     )
     assert "4 workers on 2 nodes" in outputs and "<table>" in outputs and "499999500000" in outputs
     assert "RUNNING" not in user.run("squeue --me -h -o %T")
+
+
+@pytest.mark.any_dask
+def test_large_and_secret_values_reach_the_job_and_no_command_line(user):
+    old = user.state / "lab/999999/run-1"
+    user.run(["sh", "-c", f"mkdir -p -m 700 {old}; echo damaged > {old}/request.json"])  # it must block nothing
+    code = "import dask, distributed, os; look = lambda: len(dask.config.get('my.key')); c = distributed.Client()\n"
+    code += "print(look(), c.submit(look).result(), c.run_on_scheduler(look)); os.system('ps -ww -e -o args')"
+    flags = [f"--set=my.key={'secret' * 20_000}", "--worker-option=resources={'secret': 1}", "--env=A=secret"]
+    output = user.run(
+        ["daskslurm", "submit", *flags, "--", "python", "-c", code], env={"DASK_DASKSLURM__SET__MY__KEY": "x"}
+    )
+    assert "120000 120000 120000" in output and "daskslurm up" in output and "secret" not in output

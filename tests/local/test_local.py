@@ -127,3 +127,36 @@ _daskslurm_completion daskslurm; echo "${{COMPREPLY[@]}}"
 """
     environ = {"PATH": f"{Path(PROGRAM).parent}:/usr/bin:/bin"}
     assert subprocess.check_output(["bash", "-c", script], env=environ, text=True, timeout=60).strip() == completed
+
+
+@pytest.mark.parametrize(("method", "warm"), [("forkserver", True), ("spawn", False)])
+def test_workers_have_the_scripts_collections(tmp_path, method, warm):
+    source = "import sys, dask.bag, distributed\n"
+    source += "print(*distributed.Client().run(lambda: 'dask.bag' in sys.modules).values())"
+    (tmp_path / "job.py").write_text(source)
+    done = run("up", *SMALL, f"--start-method={method}", "--", sys.executable, "job.py", cwd=tmp_path)
+    assert done.stdout == f"{warm}\n"
+
+
+def test_any_keyword_of_dasks_is_taken_and_a_misspelt_one_is_bad_usage():
+    options = [f"--{role}-option=blocked_handlers=['feed']" for role in ("scheduler", "worker")]
+    code = "import distributed; c = distributed.Client()\n"
+    code += "print(c.run_on_scheduler(lambda dask_scheduler: dask_scheduler.blocked_handlers))"
+    assert run("up", *SMALL, *options, "--", sys.executable, "-c", code).stdout == "['feed']\n"
+    for flag, nearest in [("--worker-option=nthread=2", "nthreads"), ("--scheduler-option=worker_tl=9s", "worker_ttl")]:
+        assert f"the nearest is '{nearest}'" in run("up", *SMALL, flag, "--", "true", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("removal", "status", "message"),
+    [
+        ("del multiprocessing.popen_forkserver.Popen.DupFd", 0, "is gone, so workers are spawned"),
+        ("del distributed.comm.tcp.TCPBackend._listener_class", 69, "_listener_class, which is gone"),
+    ],
+)
+def test_a_private_name_that_is_gone_is_never_silent(tmp_path, monkeypatch, removal, status, message):
+    in_the_server = "'daskslurm.runtime.server' in __import__('sys').orig_argv"
+    imports = "import multiprocessing.popen_forkserver, distributed.comm.tcp"
+    (tmp_path / "sitecustomize.py").write_text(f"if {in_the_server}: {imports}; {removal}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert message in run("up", *SMALL, "--", "true", status=status).stderr

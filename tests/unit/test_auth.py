@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskslurm.auth import channel, handshake, key
+from daskslurm.auth import handshake, key
 from daskslurm.auth.gate import Gate
 from daskslurm.auth.handshake import OPENING_SIZE, PROOF_SIZE, Refused
 from daskslurm.errors import DaskSlurmError
+from daskslurm.protocol import channel
+from daskslurm.protocol.agent import Stop
 
 KEY, ADDRESS = bytes(range(32)), "10.0.0.1:5000"
 keys = st.binary(min_size=32, max_size=32)
@@ -112,19 +114,19 @@ def test_a_full_gate_drops_whoever_has_waited_longest():
 
 def test_a_link_carries_the_findings_of_a_large_cluster():
     async def echo(link):
-        link.send(**await link.receive())
+        link.send(await link.receive())
         await link.flush_and_close()
 
     async def there_and_back():
         async with await channel.listen("127.0.0.1", KEY, echo) as server:
             link = await channel.dial(["127.0.0.1"], server.sockets[0].getsockname()[1], KEY, 10)
-            link.send("verified", findings="x" * 2**22)
+            link.send(Stop("x" * 2**22))
             answer = await asyncio.wait_for(link.receive(), 20)
             link.close()
             server.close()
             return answer
 
-    assert len(asyncio.run(there_and_back())["findings"]) == 2**22
+    assert len(asyncio.run(there_and_back()).why) == 2**22
 
 
 def test_all_who_race_get_one_private_key(tmp_path):

@@ -1,9 +1,9 @@
 import pytest
 
+from daskslurm.head import summary
 from daskslurm.node import counters, rdma
 from daskslurm.node.counters import CONGESTION, LINK, OPERATION, RETRY
-from daskslurm.supervise import closing
-from daskslurm.supervise.closing import Farewell
+from daskslurm.protocol.agent import Stopped
 from tests.lab.ports import write_port
 
 
@@ -12,7 +12,7 @@ def report(tmp_path, before, after, folder="counters"):
     for values in (before, after):
         write_port(tmp_path, "mlx5_bond_0", **{folder: values})
         readings.append(counters.read_ports(tmp_path))
-    return closing.fabric(["n1"], {"n1": Farewell(counters.compare(*readings))}, "warn")
+    return summary.fabric(["n1"], {"n1": Stopped(counters.compare(*readings))}, "warn")
 
 
 @pytest.mark.parametrize(
@@ -101,5 +101,5 @@ def test_ports(tmp_path):
 )
 def test_sizing_hints(changes, hint):
     figures = {"cpu_use": 0.8, "gpu_use": None, "served_seconds": 600, "spilled_bytes": 0}
-    given = closing.hint(figures | {"peak_worker_memory": 20, "worker_memory_limit": 100} | changes)
+    given = summary.hint(figures | {"peak_worker_memory": 20, "worker_memory_limit": 100} | changes)
     assert hint in given and bool(given) == bool(hint)

@@ -6,14 +6,17 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from daskslurm import codec
 from daskslurm.auth import key
+from daskslurm.cli import status
 from daskslurm.errors import DaskSlurmError
+from daskslurm.jobs import lookup
 from daskslurm.rundir import paths, records, scheduler_file
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.settings.resolve import resolve
-from daskslurm.supervise import lookup
+from daskslurm.slurm.queue import Entry
 
 STORED = Path(__file__).parent / "format-1"
 
@@ -89,3 +92,51 @@ def test_of_two_clusters_that_race_the_loser_neither_replaces_nor_removes(tmp_pa
         scheduler_file.publish(second)
     scheduler_file.withdraw(second)
     assert json.loads((tmp_path / "s.json").read_text())["id"] == "1"
+
+
+BAD_RECORDS = [
+    "",
+    "[]",
+    '{"format": 2}',
+    '{"format": 1}',
+    '{"format": Infinity}',
+    "[" * 100_000,
+    '{"format": 1, "job": 7, "nodes": 3, "settings": [], "status": "0", "reason": null, "phase": [], "created": "x"}',
+]
+
+
+@pytest.mark.parametrize("name", ["request", "outcome", "progress", "../submission"])
+@pytest.mark.parametrize("content", BAD_RECORDS, ids=range(len(BAD_RECORDS)))
+@pytest.mark.any_dask
+def test_one_bad_record_blocks_nothing_and_is_pruned_in_time(home, name, content):
+    runs = [JobDirectory.of(paths.LOCAL, f"local-{socket.gethostname()}-{2**30 + one}").new_run() for one in (0, 1)]
+    for run in runs:
+        run.write(records.Request(run.job.id, (), {}))
+        run.write(records.Outcome(0, "done"))
+    (runs[0].path / f"{name}.json").write_text(content)
+    shown = {one["job"]: one for one in json.loads(CliRunner().invoke(status.command, ["--json"]).output)}
+    assert shown[runs[1].job.id]["state"] == "ended" and f"{Path(name).name}.json" in shown[runs[0].job.id]["detail"]
+    for path in (runs[0].path, runs[0].job.path):
+        os.utime(path, (0, 0))
+    assert [one.job for one in lookup.everything()] == [runs[1].job] and not runs[0].job.path.exists()
+
+
+@pytest.mark.parametrize("name", ["request", "outcome"])
+def test_a_bad_record_of_an_earlier_job_with_the_same_id_is_passed_over(home, name):
+    run = JobDirectory.of("lab", "1").new_run()
+    run.write(records.Request("1", (), {}))
+    (run.path / f"{name}.json").write_text("damaged")
+    os.utime(run.path, (0, 0))
+    assert lookup.status_of(run.job, Entry("1", "RUNNING", 1, time.time(), None, "")).state == lookup.STARTING
+
+
+def test_the_stored_names_and_values_never_change():
+    kinds = [records.Request, records.Contact, records.Progress, records.Ready, records.Outcome, records.Submission]
+    assert {kind.FILE for kind in kinds} == {path.name for path in STORED.glob("state/**/[!s]*.json")} | {
+        "submission.json"
+    }
+    assert list(records.Purpose) == ["up", "survey", "bandwidth"]
+    assert list(records.Phase) == [
+        *("starting agents", "checking nodes", "testing the network", "starting the scheduler"),
+        *("starting workers", "proving connections", "running", "stopping"),
+    ]

@@ -2,6 +2,7 @@ import dask
 import pytest
 
 from daskslurm.errors import UsageError
+from daskslurm.process import environment
 from daskslurm.settings import kinds, sources
 from daskslurm.settings.resolve import resolve
 
@@ -50,7 +51,6 @@ def test_spellings(name, spellings, value):
         ("daskslurm: {start-timeout: .inf}", ["duration"]),
         ("daskslurm: {time: 1:00:00}", ["3600", "in quotes"]),
         ("daskslurm: {env: {DEBUG: yes}}", ["DEBUG in quotes"]),
-        ("daskslurm: {worker-option: {nthread: 2}}", ["nearest is 'nthreads'"]),
         ("daskslurm: {worker-option: {interface: ib0}}", ["use --interface"]),
         ("distributed: {worker: {memroy: {target: 0.5}}}", ["nearest is 'distributed.worker.memory.target'"]),
         ("daskslurm: {preset: gup, presets: {gpu: {}}}", ["nearest is 'gpu'"]),
@@ -113,3 +113,55 @@ def test_the_files_that_we_read_are_those_that_dask_reads(tmp_path, monkeypatch)
 @pytest.mark.parametrize("typed", ["'quoted'", "a=b", "$(id)", "007", "1_000", "1,2", " 1", "[unclosed", "{a,b}", ""])
 def test_text_that_is_no_literal_stays_as_typed(typed):
     assert kinds.CONFIG.parse([f"key={typed}"]) == {"key": typed}
+
+
+def bomb(shape, first="[x]"):
+    return f"a0: &a0 {first}\n" + "".join(
+        f"a{n}: &a{n} {shape % ', '.join([f'*a{n - 1}'] * 9)}\n" for n in range(1, 30)
+    )
+
+
+BEYOND = {
+    "cycle": ("daskslurm: &me {set: {a: *me}}", "inside what it names"),
+    "cycle in a list": ("a: &me [*me]", "inside what it names"),
+    "bomb": (bomb("[%s]"), "over 100,000 values"),
+    "bomb of merges": (bomb("{<<: [%s]}", "{k: v}"), "over 100,000 values"),
+    "long aliases": (f"a: &a {'x' * 10**6}\nb: [*a, *a, *a, *a, *a]", "4 MiB"),
+    "deep": ("a: " + "[" * 51 + "]" * 51, "nested over 50 deep"),
+    "endlessly deep": ("a: " + "[" * 10**6, "nest"),
+    "deep by aliases": ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(60)), "50 deep"),
+    "large": ("#" * 2**23, "is over 4 MiB"),
+    "long value": (f"my: {{key: {'x' * 140_000}}}", "my.key in set is over 130,000 bytes"),
+    "long variable": (f"daskslurm: {{env: {{A: {'x' * 140_000}}}}}", "A in env is over 130,000 bytes"),
+}
+
+
+@pytest.mark.parametrize(("content", "cause"), BEYOND.values(), ids=BEYOND)
+def test_a_file_beyond_the_limits_is_refused_in_one_short_line(tmp_path, content, cause):
+    with pytest.raises(UsageError, match=cause) as raised:
+        from_file(tmp_path, content)
+    assert len(str(raised.value)) < 400
+
+
+def test_values_beyond_the_limits_are_refused_from_flags_variables_and_python():
+    cycle, deep = {}, "[" * 5000 + "]" * 5000
+    cycle["me"] = cycle
+    for given, environ in [({"set": cycle}, {}), ({"set": [f"a={deep}"]}, {}), ({}, {"DASK_MY__KEY": deep})]:
+        with pytest.raises(UsageError, match="at most 50 deep"):
+            resolve(given, environ)
+    with pytest.raises(UsageError, match="is over 4 MiB"):
+        resolve({"config": "/dev/zero"}, {})
+
+
+def test_ordinary_aliases_work(tmp_path):
+    content = "daskslurm: {preset: b, presets: {a: &a {mode: tcp, env: &e {A: b}}, b: {<<: *a, worker-env: *e}}}"
+    settings = from_file(tmp_path, content)
+    assert (settings.mode, settings.worker_env) == ("tcp", {"A": "b"})
+
+
+def test_large_config_reaches_dask_whole_in_variables_that_linux_takes():
+    config = {"my.long-text": "é'" * 30_000, "my.list": ["y" * 120_000], "my.Case": "1"}
+    variables = environment.config_variables(config)
+    assert all(len(f"{name}={value}".encode()) < 2**17 for name, value in variables.items())
+    read = dask.config.collect_env(variables)
+    assert {key: dask.config.get(key, config=read) for key in config} == config

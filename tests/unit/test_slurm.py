@@ -1,9 +1,10 @@
 import pytest
 
+from daskslurm.head.state import Allocation
+from daskslurm.head.time_limit import warning_time
 from daskslurm.slurm import job, place, task
 from daskslurm.slurm.job import Share
 from daskslurm.slurm.place import Place
-from daskslurm.supervise.clock import warning_time
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n[1-2]", "SLURM_PROCID": "0"}
 PTY = STEP | {"SLURM_PTY_PORT": "1"}
@@ -90,4 +91,4 @@ def test_all_the_cpus_of_a_job():
 
 @pytest.mark.parametrize(("limit", "ahead"), [(3600, 120), (240, 120), (60, 30)])
 def test_grace_is_scaled_down_for_short_jobs(limit, ahead):
-    assert limit - warning_time(0, limit, 120) == ahead
+    assert limit - warning_time(Allocation("1", limit, limit), 120) == ahead
