@@ -30,6 +30,7 @@ from daskslurm.slurm.task import Task
 
 _NAMES = {SCHEDULER: "the scheduler", WORKERS: "the nannies' process", SERVER: "the fork server"}
 _PROBE_DEADLINE = 3.0
+_LOG_DEADLINE = 20.0  # one node's log is not worth holding all the job's nodes for longer
 _LOOK_DEADLINE = 2.0  # for counters and free space, which are only good to have
 
 
@@ -99,7 +100,7 @@ class Agent:
         while self._head.silence < longest_silence(self._settings.node_timeout) + self._head.interval:
             await asyncio.sleep(self._head.interval / 2)
         if not self._stopping:
-            self._parting = Parting.HEAD_SILENT
+            self._parting = Parting.HEAD_DIED if self._head.broken else Parting.HEAD_SILENT
             self._head.abandon()
 
     async def _report_facts(self, contact: Contact) -> None:
@@ -217,8 +218,9 @@ class Agent:
         for role in await self._children.stop(gently=self._started and self._parting is Parting.TOLD):
             notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
         self._head.send(replace(self._last_message, counters=comparison, notes=tuple(notes)))
-        await self._remove_spill()
-        await self._log.flushed(_LOOK_DEADLINE)
+        await asyncio.gather(self._remove_spill(), self._log.flushed(_LOG_DEADLINE))
+        if self._log.writer.busy:
+            job_log.write(f"{self._task.node}: {text.path(self._run.path)} stalls, so this node's log may be cut short")
         await job_log.writer.flushed(_LOOK_DEADLINE)
         self._background.cancel()
         await self._head.close()

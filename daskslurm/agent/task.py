@@ -14,7 +14,7 @@ from daskslurm.auth import key
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.node import facts
 from daskslurm.process import signals, uptime
-from daskslurm.process.background import in_thread
+from daskslurm.process.background import in_thread, in_time
 from daskslurm.process.writer import STALL_DEADLINE, Writer
 from daskslurm.protocol import joining
 from daskslurm.protocol.agent import NodeFailed
@@ -84,9 +84,9 @@ async def follow(find: Callable[[], RunDirectory | None], task: Task, timeout: f
         return TaskResult()
     agent = Agent(run, joiner.request, task, joiner.key, log)
     parting = await agent.serve(reached, joiner.contact)
-    result = TaskResult() if parting is Parting.TOLD else _without_head(run, joiner, parting)
-    await log.flushed(STALL_DEADLINE)
-    return result
+    if parting is Parting.TOLD:
+        return TaskResult()
+    return await in_time(lambda: _without_head(run, joiner, parting), STALL_DEADLINE, TaskResult(Status.DIED))
 
 
 async def _open_log(run: RunDirectory, node: str, head: Session) -> NodeLog | None:
@@ -149,6 +149,8 @@ class _Joiner:
 
 def _without_head(run: RunDirectory, joiner: _Joiner, parting: Parting) -> TaskResult:
     head, request = joiner.contact.node, joiner.request
+    if run.read(Outcome):  # the run has ended while this node was out of reach
+        return TaskResult()
     job_log.write(f"{joiner.node}: stopping: lost the head on {head}; see its log")
     if request.launcher:
         return TaskResult()

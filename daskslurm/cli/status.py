@@ -51,8 +51,9 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
 
     run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
     state, problem = found.state, found.problem
-    progress = submission = answer = None
+    progress = submission = answer = detail = None
     try:
+        detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
         progress, submission = run.read(Progress) if run else None, found.job.read(Submission)
         if run and state == lookup.RUNNING and not (answer := control.ask(run, Status)):
             state = "unreachable"
@@ -61,7 +62,6 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
     load = answer.snapshot if answer else Load()
     planned_workers = progress.workers if progress else None
     running = entry and entry.end and found.live and found.state != lookup.PENDING
-    detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
     return {
         "job": found.job.id,
         "state": state,

@@ -1,5 +1,6 @@
 """The head's end of all links. It turns what they carry into events."""
 
+import asyncio
 import itertools
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from daskslurm.head.events import Event
 from daskslurm.protocol.hellos import AgentHello, Answer, Hello, LauncherHello, PulseHello
 from daskslurm.protocol.link import Link
 from daskslurm.protocol.message import Message
-from daskslurm.protocol.session import Session
+from daskslurm.protocol.session import Session, longest_silence
 
 
 class Links:
@@ -54,15 +55,22 @@ class Links:
         self._pulses[node] = Session(link, self._node_timeout, lambda: self._post(beat))
 
     async def _hear_launcher(self, hello: LauncherHello, link: Link) -> None:
-        """A launcher on a login node may be stopped with Ctrl-Z, so its silence means nothing."""
         if self.launcher:
             self.launcher.attach(link)
             return
         self.launcher = Session(link, self._node_timeout)
         self._post(events.LauncherLinked(hello.protocol))
+        watching = asyncio.create_task(self._watch_launcher(self.launcher))
         async for message in self.launcher:
             self._post(events.LauncherSaid(message))
+        watching.cancel()
         self._post(events.LauncherDied())
+
+    async def _watch_launcher(self, launcher: Session) -> None:
+        """It may be stopped with Ctrl-Z, so its silence alone means nothing. But its connection then stays whole."""
+        while not (launcher.broken and launcher.silence > longest_silence(self._node_timeout)):
+            await asyncio.sleep(launcher.interval)
+        launcher.abandon()
 
     def send(self, node: str, message: Message) -> None:
         if node in self._agents:

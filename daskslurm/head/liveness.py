@@ -41,6 +41,8 @@ def agent_linked(step: Step, name: str, protocol: int) -> None:
 def beat(step: Step, node: Node, on_workers_network: bool) -> None:
     if not on_workers_network:
         node.heard_at = step.now
+        if node.state is NodeState.DRAINING and node.reached_at is None:
+            node.reached_at = step.now
     elif node.pulse_at is not None:
         node.pulse_at = step.now
 

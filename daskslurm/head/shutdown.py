@@ -10,12 +10,13 @@ from daskslurm.head.actions import Exit, Finish, Send, Step, StopCommand, TellLa
 from daskslurm.head.state import ClusterState, Node, NodeState, Stage
 from daskslurm.protocol.agent import Stop, Stopped
 from daskslurm.protocol.launcher import Stopping
+from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures
 from daskslurm.report.conclusion import CLEAN_UP_DEADLINE
 from daskslurm.report.failures import Group
 from daskslurm.rundir.records import Failure, Outcome, Phase, Purpose
 
-_DEADLINES = {Stage.STOPPING_NODES: 8.0, Stage.CLEANING_UP: CLEAN_UP_DEADLINE}
+_STOP_DEADLINE = 8.0
 
 
 def begin(step: Step) -> None:
@@ -70,9 +71,23 @@ def node_stopped(step: Step, node: Node, message: Stopped) -> None:
         step.state.awaited.discard(node.name)
 
 
+def _is_overdue(step: Step, node: Node) -> bool:
+    state = step.state
+    if state.stage is Stage.CLEANING_UP:
+        return step.now >= state.stage_began + CLEAN_UP_DEADLINE
+    if state.verdict.ending and state.verdict.ending.status == Status.OK:
+        # A node that never hears of a success would take the head for lost, so an outage gets its usual time.
+        if node.reached_at is None:
+            return step.now > node.heard_at + longest_silence(state.settings.node_timeout)
+        return step.now >= node.reached_at + _STOP_DEADLINE
+    return step.now >= state.stage_began + _STOP_DEADLINE
+
+
 def advance(step: Step) -> None:
     state = step.state
-    while state.stage in _DEADLINES and (not state.awaited or step.now >= state.stage_began + _DEADLINES[state.stage]):
+    while state.stage in (Stage.STOPPING_NODES, Stage.CLEANING_UP):
+        if not all(_is_overdue(step, state.nodes[name]) for name in state.awaited):
+            return
         if state.stage is Stage.STOPPING_NODES:
             _finish(step)
             step.enter(Stage.CLEANING_UP, {node.name for node in state.members() if node.stopped and node.linked})

@@ -72,6 +72,7 @@ class Node:
     network_problem: str = ""
     spill: str = ""  # known once its workers have started
     has_nannies: bool = True
+    reached_at: float | None = None  # when it was first heard after it was told to stop
     stopped: Stopped | None = None
 
 

@@ -4,12 +4,12 @@ import asyncio
 import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.launcher.srun import Srun
+from daskslurm.launcher.suspension import Suspension
 from daskslurm.process import signals
 from daskslurm.process.background import Background, in_time
 from daskslurm.process.writer import STALL_DEADLINE
@@ -22,7 +22,7 @@ from daskslurm.report import conclusion, deaths, job_log
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Failure, Outcome, Phase, Request
 from daskslurm.settings.options import Settings
-from daskslurm.slurm import job
+from daskslurm.slurm import task
 from daskslurm.slurm.step import TaskEnd
 
 # The command and the workers each get their time before the head gives its outcome.
@@ -30,7 +30,6 @@ _STOP_DEADLINE = 25.0
 # How long srun gets to end by itself. Without a head, agents first have to notice that.
 _LINGER, _LINGER_WITHOUT_HEAD = 1.0, 6.0
 _LINK_DEADLINE = 2.0
-_SLURM_DEADLINE = 5.0
 _MOMENT = 0.3  # for another source to tell more of the same fault
 
 
@@ -41,6 +40,7 @@ class Launcher:
         self._settings = settings
         self._key = key
         self._background = Background(self._blame_head)
+        self._suspension = Suspension(request.job, runs_on=not settings.local and not task.on_a_node())
         self._srun = Srun(self._tasks_ended)
         # The head's outcome, or what stands in for it unless one is found in the run directory.
         self._result: asyncio.Future[Outcome | DaskSlurmError] = asyncio.get_running_loop().create_future()
@@ -133,24 +133,13 @@ class Launcher:
             await asyncio.sleep(_MOMENT)  # srun may yet say how it died
             raise deaths.agent_ended(self._ended.get(self._head_name, TaskEnd("its link closed")), joined=True)
 
-    async def _was_suspended(self, within: float) -> bool:
-        """On a login node, the launcher runs on while Slurm suspends the job."""
-
-        def ask() -> bool:
-            with suppress(DaskSlurmError):
-                if not self._settings.local and (seen := job.describe(self._request.job, _SLURM_DEADLINE)):
-                    return seen.state in job.SUSPENDED or time.time() - seen.resumed < within
-            return False
-
-        return await in_time(ask, _SLURM_DEADLINE + 1, False)
-
     async def _watch_head(self, head: Session) -> None:
         limit = longest_silence(self._settings.node_timeout)
         while True:
             await asyncio.sleep(max(limit - head.silence, 0) + 0.1)
             if head.silence < limit:
                 continue
-            if await self._was_suspended(within=limit):
+            if await self._suspension.within(limit):
                 await asyncio.sleep(limit)
             elif head.silence >= limit:
                 break
@@ -161,7 +150,7 @@ class Launcher:
     async def _expect_head(self) -> None:
         timeout = self._settings.start_timeout
         await asyncio.sleep(timeout + 1)
-        while not self._head and await self._was_suspended(within=timeout):
+        while not self._head and await self._suspension.within(timeout):
             await asyncio.sleep(timeout)
         if not self._contact:
             cause = f"no agent started within {text.duration(timeout)}"
@@ -173,10 +162,10 @@ class Launcher:
             job_log.say("warning: this host cannot reach the head, so Ctrl-C will kill the cluster without a clean-up")
 
     async def _expect_outcome(self) -> None:
-        await asyncio.sleep(_STOP_DEADLINE)
+        await asyncio.sleep(_STOP_DEADLINE + longest_silence(self._settings.node_timeout))
         # A head that is silent is another's to judge.
         while self._head and (
-            self._head.silence > 2 * self._head.interval or await self._was_suspended(_STOP_DEADLINE)
+            self._head.silence > 2 * self._head.interval or await self._suspension.within(_STOP_DEADLINE)
         ):
             await asyncio.sleep(_STOP_DEADLINE)
         raise DaskSlurmError("the head did not finish stopping", "look for a hung mount there", Status.DIED)

@@ -12,6 +12,10 @@ from daskslurm.errors import DaskSlurmError, Status
 T = TypeVar("T")
 
 
+class NoThread(DaskSlurmError):
+    """The account has reached its limit of processes."""
+
+
 class Background:
     def __init__(self, on_error: Callable[[DaskSlurmError], None]) -> None:
         self._on_error = on_error
@@ -42,7 +46,10 @@ def as_bug(error: BaseException) -> DaskSlurmError:
 async def in_thread(call: Callable[[], T]) -> T:
     """Like asyncio.to_thread, which at exit would wait for a call that hangs on a mount or a driver."""
     result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    threading.Thread(target=settle, args=(result, call), daemon=True).start()
+    try:
+        threading.Thread(target=settle, args=(result, call), daemon=True).start()
+    except RuntimeError:
+        raise NoThread("cannot start a thread", "use fewer workers or threads, or raise `ulimit -u`") from None
     return await result
 
 
@@ -50,7 +57,7 @@ async def in_time(call: Callable[[], T], deadline: float, otherwise: T) -> T:
     """`in_thread`, for what is not worth a longer wait."""
     try:
         return await asyncio.wait_for(in_thread(call), deadline)
-    except TimeoutError:
+    except (TimeoutError, NoThread):
         return otherwise
 
 

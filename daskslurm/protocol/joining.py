@@ -10,12 +10,11 @@ from daskslurm.process.background import in_thread
 from daskslurm.protocol import channel, message
 from daskslurm.protocol.hellos import Hello
 from daskslurm.protocol.link import Link
-from daskslurm.protocol.session import Session
+from daskslurm.protocol.session import DIAL_DEADLINE, Session
 from daskslurm.rundir import store
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome
 
-_ATTEMPT = 3.0
 # Slurm uses a job id again after a reset. An outcome from long before we started is the earlier job's.
 _CLOCK_SKEW = 300.0
 
@@ -37,12 +36,12 @@ class Caller:
     key: bytes
     hello: Hello
 
-    async def call(self, deadline: float = _ATTEMPT) -> Link:
+    async def call(self, deadline: float = DIAL_DEADLINE) -> Link:
         link = await channel.dial(self.hosts, self.port, self.key, deadline)
         link.send(self.hello)
         return link
 
-    async def open_session(self, node_timeout: float, deadline: float = _ATTEMPT) -> Session:
+    async def open_session(self, node_timeout: float, deadline: float = DIAL_DEADLINE) -> Session:
         session = Session(await self.call(deadline), node_timeout)
         session.keep_dialling(self.call)
         return session
@@ -54,7 +53,7 @@ async def join(
     on_problem: Callable[[RunDirectory, str], None] = lambda run, problem: None,
 ) -> tuple[RunDirectory, Session | Outcome]:
     """Try until linked, or until the run is seen to have ended. Callers bring the deadline."""
-    began, attempt = time.time(), _ATTEMPT
+    began, attempt = time.time(), DIAL_DEADLINE
 
     def look() -> tuple[RunDirectory, Contact | Outcome | None] | None:
         if not (run := find()):

@@ -14,12 +14,13 @@ from daskslurm.protocol.link import Link
 from daskslurm.protocol.message import Beat, Message, encode
 
 BEATS = 6  # in each --node-timeout
+DIAL_DEADLINE = 3.0
 _CLOSE_DEADLINE = 2.0
 
 
 def longest_silence(node_timeout: float) -> float:
-    """An outage may begin just before a beat is due."""
-    return node_timeout + node_timeout / BEATS
+    """An outage may begin just before a beat is due, and end just after an attempt to dial."""
+    return node_timeout + node_timeout / BEATS + DIAL_DEADLINE
 
 
 class Session:
@@ -39,6 +40,11 @@ class Session:
     @property
     def silence(self) -> float:
         return uptime.now() - self._heard_at
+
+    @property
+    def broken(self) -> bool:
+        """Its last connection was reset. A process that is killed with unread messages ends so too."""
+        return self._link is None
 
     def attach(self, link: Link) -> None:
         """Go on over this connection."""
@@ -94,7 +100,7 @@ class Session:
                 self._link.send(Beat(self._received))
 
     def keep_dialling(self, dial: Callable[[], Awaitable[Link]]) -> None:
-        """For the end that made the first connection. `dial` raises ConnectionError within a few seconds."""
+        """For the end that made the first connection. `dial` raises ConnectionError within `DIAL_DEADLINE`."""
 
         async def keep() -> None:
             while True:

@@ -51,6 +51,8 @@ def run(
         )
     except subprocess.TimeoutExpired:
         raise DaskSlurmError(f"Slurm's controller did not answer {argv[0]} in {deadline:g} s", fix) from None
+    except OSError as error:  # such as at the limit of processes, or with Slurm on a mount that has failed
+        raise DaskSlurmError(f"cannot run {argv[0]}: {error.strerror}", "try again") from None
     if done.returncode == 0:
         return done
     if any(symptom in done.stderr for symptom in _UNREACHABLE):

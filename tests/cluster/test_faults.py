@@ -1,6 +1,7 @@
 """Every fault ends the job with its status and root cause, and leaves nothing behind."""
 
 import json
+import time
 
 import pytest
 
@@ -202,6 +203,17 @@ def test_the_launcher_is_killed(user):
         lambda: user.leftovers() and all("sleep" in one or "slurm_script" in one for one in user.leftovers()),
         user.leftovers,
     )
+
+
+@pytest.mark.any_dask
+def test_a_stopped_launcher_is_no_fault_until_it_is_killed(user):
+    job = user.batch("-N1", "daskslurm up --node-timeout 1 -- python hold.py; sleep 100").expect("holding")
+    (pid,) = user.pids("node01", r"/daskslurm up")
+    user.kill("node01", pid, "STOP")
+    time.sleep(5)
+    assert "running" in user.run("daskslurm status")
+    user.kill("node01", pid)  # with beats unread, so its connection is reset
+    job.expect("cause  the launcher died")
 
 
 @pytest.mark.any_dask

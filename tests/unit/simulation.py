@@ -13,7 +13,7 @@ from daskslurm.plan.findings import Finding
 from daskslurm.protocol import agent, roles
 from daskslurm.protocol.hellos import Load
 from daskslurm.protocol.message import VERSION
-from daskslurm.protocol.session import BEATS
+from daskslurm.protocol.session import BEATS, DIAL_DEADLINE
 from daskslurm.rundir.records import Request
 from daskslurm.settings.options import Settings
 from tests.unit import nodes
@@ -65,6 +65,15 @@ class Agent:
         self.post(events.AgentHungUp(self.name))
         self.alive = False
 
+    def verify(self, probes):
+        world = self.world
+        findings = [
+            Finding(one.worker, silent="no answer") if world.probes_time_out else world.finding(one) for one in probes
+        ]
+        world.probing = world.probes_time_out = False
+        if not self.scheduler_dead:
+            self.say(roles.Verified(tuple(findings)))
+
     def hear(self, message):
         if isinstance(message, self.ignores) or (self.scheduler_dead and isinstance(message, roles.ToScheduler)):
             return
@@ -77,7 +86,8 @@ class Agent:
             case roles.StartWorkers():
                 self.world.after(5 * self.world.delay(), lambda: self.say(roles.WorkersStarted("/spill")))
             case roles.Verify(probes):
-                self.say(roles.Verified(tuple(map(self.world.finding, probes))))
+                self.world.probing = True
+                self.world.after(10 * self.world.delay(), lambda: self.verify(probes))
             case agent.Disown():
                 self.say(agent.Disowned())
             case roles.ReportLoad(question):
@@ -100,7 +110,7 @@ class World:
         self.state = ClusterState.begin(request, self.settings, HEAD, "token", wall_time=0)
         self.limit, self.view, self.slurm_answers = limit, {}, True
         self.command_takes, self.command_running, self.command_code = command_takes, False, None
-        self.absent = set()
+        self.probing = self.probes_time_out = False
         self.finding = lambda probe: Finding(probe.worker, probe.peer)
         self._queue, self._order = [], itertools.count()
 
@@ -152,8 +162,17 @@ class World:
         self.post(events.Tick())
         self.after(step.next_tick(self.state), self._tick)
 
-    def outage(self, name, seconds):
+    def hold(self, name, seconds):
         self.agents[name].down_until = max(self.agents[name].down_until, self.now + seconds)
+
+    def outage(self, name, seconds):
+        self.hold(name, seconds + self.random.uniform(0, DIAL_DEADLINE))
+
+    def suspend_and_resume(self):
+        self.probes_time_out = self.probing
+        self.post(events.Resumed())
+        for name in sorted(self.agents):
+            self.hold(name, 3 * self.delay())
 
     def kill_scheduler(self, command_code):
         """The command may notice first."""
@@ -164,7 +183,7 @@ class World:
     def run(self):
         self.post(events.Began())
         self._tick()
-        for name in sorted(self.agents.keys() - self.absent):
+        for name in sorted(self.agents):
             self.after(10 * self.delay(), self.agents[name].join)
         while self.state.stage is not Stage.DONE:
             self.now, _, call = heapq.heappop(self._queue)

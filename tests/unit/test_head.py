@@ -205,3 +205,9 @@ def test_a_nodes_states_come_in_order():
     world.post = watched
     world.run()
     assert list(dict.fromkeys(seen)) == list(NodeState) and seen == sorted(seen, key=lambda state: state.value)
+
+
+@pytest.mark.parametrize(("trouble", "note"), [(outage("n2", 25), False), (outage("n2"), True)])
+def test_a_success_waits_for_a_node_that_is_out_of_reach(trouble, note):
+    _, result, outcome = play([(19, trouble), (20, command_ends(0))])
+    assert (result, outcome.notes) == ((0, ""), ("n2: the agent did not stop when asked",) if note else ())

@@ -7,6 +7,7 @@ import pytest
 from daskslurm.head import actions, events
 from daskslurm.protocol import agent, roles
 from daskslurm.protocol.hellos import Status
+from daskslurm.protocol.session import longest_silence
 from daskslurm.report.failures import rank
 from tests.unit.simulation import HEAD, World
 
@@ -21,12 +22,12 @@ def troubled(seed, spare=0, **options):
     world = World(count, seed, node_timeout=TIMEOUT, min_nodes=count - spare if spare else None, **options)
     chance, others = world.random, sorted(world.agents.keys() - {HEAD})
     for number in range(8):  # far enough apart that two outages do not add up to one long one
-        time, seconds = number * 2 * TIMEOUT + chance.uniform(0, 2), chance.uniform(0, TIMEOUT - 0.5)
+        time, seconds = number * 2 * TIMEOUT + chance.uniform(0, 2), chance.uniform(0, TIMEOUT - 1)
         for name in chance.sample(others, chance.randint(0, len(others))):
             world.at(time, lambda name=name, seconds=seconds: world.outage(name, seconds))
         death = roles.WorkerRestarted("worker", roles.Death(roles.Fate.EXITED, -9))
         world.at(time + 3, lambda death=death: world.agents[HEAD].say(death))
-        world.at(chance.uniform(0, 3 * 2**number), lambda: world.post(events.Resumed()))
+        world.at(chance.uniform(0, 3 * 2**number), world.suspend_and_resume)
         world.at(chance.uniform(0, 40), lambda number=number: world.post(events.Visited(number, Status(run=""))))
     return world, chance, others
 
@@ -48,6 +49,7 @@ def test_no_failure_without_a_fault(command_takes):
         outcome = world.run()
         assert (outcome.status, outcome.failures, world.command_code) == (0, (), 0), seed
         assert len(world.actions(actions.RunCommand)) == 1 and "going on without" not in world.log, seed
+        assert all(node.stopped for node in world.state.members()), seed
 
 
 @pytest.mark.parametrize("kind", ["dies", "falls silent", "fails"])
@@ -58,7 +60,7 @@ def test_the_first_fault_is_blamed_and_not_what_follows_from_it(kind):
         first, second = chance.sample(sorted(world.agents.keys() - {HEAD}), 2)
         time = chance.uniform(1.2, 5)
         world.at(time, lambda world=world, first=first: strike(world, first, kind))
-        noticed = time + (TIMEOUT * 1.5 if kind == "falls silent" else 0)
+        noticed = time + (longest_silence(TIMEOUT) + 0.5 if kind == "falls silent" else 0)
         world.at(noticed + chance.uniform(0, 0.1), lambda world=world: world.end_command(1))
         world.at(noticed + chance.uniform(0.11, 1), lambda world=world, second=second: strike(world, second, "fails"))
         outcome = world.run()

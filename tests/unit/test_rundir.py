@@ -140,3 +140,11 @@ def test_the_stored_names_and_values_never_change():
         *("starting agents", "checking nodes", "testing the network", "starting the scheduler"),
         *("starting workers", "proving connections", "running", "stopping"),
     ]
+
+
+def test_a_starting_jobs_newer_record_blocks_no_listing(home):
+    run = JobDirectory.of(paths.LOCAL, f"local-{socket.gethostname()}-{os.getpid()}").new_run()
+    run.write(records.Request(run.job.id, (), {}))
+    (run.path / "progress.json").write_text('{"format": 2}')
+    (shown,) = json.loads(CliRunner().invoke(status.command, ["--json"]).output)
+    assert shown["state"] == "starting" and "newer daskslurm" in shown["detail"]
