@@ -218,8 +218,8 @@ class Agent:
         for role in await self._children.stop(gently=self._started and self._parting is Parting.TOLD):
             notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
         self._head.send(replace(self._last_message, counters=comparison, notes=tuple(notes)))
-        await asyncio.gather(self._remove_spill(), self._log.flushed(_LOG_DEADLINE))
-        if self._log.writer.busy:
+        _, flushed = await asyncio.gather(self._remove_spill(), self._log.flushed(_LOG_DEADLINE))
+        if not flushed:
             job_log.write(f"{self._task.node}: {text.path(self._run.path)} stalls, so this node's log may be cut short")
         await job_log.writer.flushed(_LOOK_DEADLINE)
         self._background.cancel()

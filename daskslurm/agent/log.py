@@ -22,14 +22,14 @@ class NodeLog:
             fix = f"free some space, or set {paths.HOME_VARIABLE} to a directory that all nodes can write"
             raise DaskSlurmError(f"cannot write {text.path(path)}: {error.strerror}", fix) from None
         self.disk_refused = self.overflowed = False
-        self.writer = Writer()
+        self._writer = Writer()
         self._recent = b""
-        self._pipe = Pipe(self._add, lambda: self.writer.wait_for_room(_STALLED_AFTER))
+        self._pipe = Pipe(self._add, lambda: self._writer.wait_for_room(_STALLED_AFTER))
         self.descriptor = self._pipe.write_end
 
     def _add(self, data: bytes) -> None:
         self._recent = (self._recent + data)[-tails.MOST_BYTES :]
-        if not self.writer.put(lambda: self._write(data), len(data)):
+        if not self._writer.put(lambda: self._write(data), len(data)):
             self.overflowed = True
 
     def _write(self, data: bytes) -> None:
@@ -47,9 +47,9 @@ class NodeLog:
         self._pipe.drain()
         return tails.of_bytes(self._recent)
 
-    async def flushed(self, deadline: float) -> None:
+    async def flushed(self, deadline: float) -> bool:
         self._pipe.drain()
-        await self.writer.flushed(deadline)
+        return await self._writer.flushed(deadline)
 
 
 def line(message: str) -> bytes:

@@ -55,9 +55,12 @@ class Writer:
         self.put(lambda: settle(result, call))
         return await result
 
-    async def flushed(self, deadline: float) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.run(lambda: None), deadline)
+    async def flushed(self, deadline: float) -> bool:
+        """Whether all that was put so far has been done in time."""
+        try:
+            return await asyncio.wait_for(self.run(lambda: True), deadline)
+        except TimeoutError:
+            return False
 
     def flush(self, deadline: float) -> None:
         with self._changed:

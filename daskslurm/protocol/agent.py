@@ -75,7 +75,7 @@ class NodeFailed(Message, kind="failed"):
 
 
 @dataclass(frozen=True)
-class Stopped(Message, kind="stopped"):
+class Stopped(Message, kind="node-stopped"):
     """The last message. The link closes once the spill directory is gone."""
 
     counters: Comparison | None = None

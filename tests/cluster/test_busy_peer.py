@@ -16,12 +16,15 @@ def stall(user, flags, cases):
     return [json.loads(line) for line in re.findall(r"^FOUND (.*)$", log, re.MULTILINE)]
 
 
-@pytest.mark.parametrize("flags", ["--security auth", "--security none", "--env UCXPY_PROGRESS_MODE=blocking"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--security auth", "--security none", pytest.param("--env UCXPY_PROGRESS_MODE=blocking", marks=pytest.mark.long)],
+)
 def test_a_caller_that_stalls_keeps_its_connections(user, flags):
     assert stall(user, flags, "caller") == [{"answers": ["Worker"] * 20, "same workers": True}]
 
 
-@pytest.mark.parametrize("security", ["auth", "none"])
+@pytest.mark.parametrize("security", ["auth", pytest.param("none", marks=pytest.mark.long)])
 def test_every_role_waits_for_a_busy_listener_and_none_for_a_dead_one(user, security):
     waited, cancelled, seconds = stall(user, f"--security {security} {IMPATIENT_DASK}", "listener cancelled dead")
     assert waited == {"answers": ["Worker"] * 3, "same workers": True}

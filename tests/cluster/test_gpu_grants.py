@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.user import found
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
 DESCRIBE = "-- python describe.py $CUDA_VISIBLE_DEVICES"
 
 

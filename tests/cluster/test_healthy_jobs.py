@@ -63,7 +63,7 @@ def disk(lab, user, tmp_path):
         subprocess.run(["losetup", "--detach", device], check=True, timeout=60)
 
 
-@pytest.mark.parametrize("stalled", ["home", "job log"])
+@pytest.mark.parametrize("stalled", ["home", pytest.param("job log", marks=pytest.mark.long)])
 @pytest.mark.any_dask
 def test_a_file_system_stalls_across_the_warning_and_as_the_command_ends(user, disk, scale, stalled):
     if stalled == "home":

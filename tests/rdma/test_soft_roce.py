@@ -89,6 +89,7 @@ def test_a_low_memlock_limit_is_refused(guests):
     assert "(exit 69)" in log and "the memlock limit is 64 MiB" in log and "LimitMEMLOCK" in log
 
 
+@pytest.mark.long
 def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guests):
     # UCX takes minutes to recover from loss here, so a plain verbs program makes the traffic that is lost.
     lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 5 n2 >/dev/null"
@@ -118,6 +119,7 @@ def test_the_main_job_on_its_defaults_moves_gpu_memory_with_pools_on(guests):
     assert "(exit 0)" in log and "restarting" not in log and "WARNING" not in log
 
 
+@pytest.mark.long
 def test_a_connection_without_an_rdma_lane_is_refused(guests):
     log = finish(guests, submit(guests, "ib.sh true", UCX_TLS="tcp"))
     assert "warning: n[1-2]: UCX_TLS=tcp rules out RDMA" in log and "ready in" not in log
