@@ -34,6 +34,7 @@ class Children:
         self._background = background
         self._heard = heard
         self._servers: list[tuple[Child, Link]] = []
+        self._first_orders: socket.socket | None = None
         self._watchers: list[asyncio.Task[None]] = []
         self._links: dict[str, Link] = {}
         self._exited: dict[str, asyncio.Event] = {}
@@ -55,6 +56,7 @@ class Children:
         link = await Link.over(orders)
         link.write(f"{codec.dumps(replace(spec, children=children))}\n".encode())
         self._servers.append((server, link))
+        self._first_orders = self._first_orders or orders
         for role, (ours, theirs) in pairs.items():
             theirs.close()
             self._links[role] = await Link.over(ours)
@@ -97,9 +99,10 @@ class Children:
             link.send(message)
 
     def guard(self, process_group: int) -> None:
-        """Have a server end this group if the agent is killed; 0 for none."""
-        for _, link in self._servers[:1]:
-            link.write(f"{process_group}\n".encode())
+        """Have a server end this group if the agent is killed; 0 for none. It also works between fork and exec."""
+        if self._first_orders:
+            with suppress(OSError):
+                self._first_orders.send(b"%d\n" % process_group, socket.MSG_NOSIGNAL)
 
     async def stop(self, gently: bool) -> list[str]:
         """Returns the roles that were asked to stop, and had to be killed."""

@@ -38,14 +38,17 @@ class Command:
     async def run(self, argv: Sequence[str], environ: dict[str, str]) -> int:
         if self._stopped:
             return -signal.SIGTERM
-        self._starting = asyncio.create_task(Child.start(argv, env=environ))
+        # It names its own group before it runs, so that there is no moment at which our death would leave it behind.
+        self._starting = asyncio.create_task(
+            Child.start(argv, env=environ, preexec_fn=lambda: self._guard(os.getpid()))
+        )
         try:
             child = await self._starting
         except OSError as error:
+            self._guard(0)
             cause = f"the command {argv[0]!r} cannot be executed: {error.strerror}"
             status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
             raise DaskSlurmError(cause, "check its first line, which must name an interpreter", status) from None
-        self._guard(child.pid)
         with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
             Path(f"/proc/{child.pid}/oom_score_adj").write_text("300")
         return await asyncio.shield(child.exited)

@@ -37,6 +37,7 @@ def test_our_own_deadline_closes_a_connection_and_harms_nobody(user):
     assert outlasted == {"answers": ["CommClosedError", "Worker"], "same workers": True}
 
 
+@pytest.mark.long
 def test_a_host_that_falls_silent_is_noticed_and_its_work_is_done_elsewhere(user, firewall):
     job = user.up("-N3 --no-kill", "--mode ucx --min-nodes 2 --node-timeout 6 -- python hold.py").expect("holding")
     firewall("node03", "iifname ib0 drop")

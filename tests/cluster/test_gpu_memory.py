@@ -51,6 +51,7 @@ def test_a_ucx_that_cannot_move_gpu_memory_is_refused(user, stand_in, variables,
     assert f"UCX cannot move GPU memory: {cause}" in log and "built with CUDA" in log and "ready in" not in log
 
 
+@pytest.mark.long
 def test_a_worker_that_the_buffer_crashes_is_not_blamed_on_a_firewall(user, stand_in):
     crash = "worker.handlers['daskslurm_probe_device'] = lambda **_: ctypes.string_at(0)"
     user.write("crash.py", f"import ctypes\ndef dask_setup(worker): {crash}")
@@ -73,12 +74,14 @@ def test_a_restarted_worker_gets_its_pool_from_the_neighbour_that_holds_it(user,
     assert found(log) == {"replaced": ["node01-0", "node01-1"], "pools": [POOL - 10**9, POOL], "moved": "device"}
 
 
+@pytest.mark.long
 def test_where_the_pool_fits_no_other_worker_is_restarted(user, stand_in):
     flags = "--mode nvlink --rmm-pool-size 2GiB -- python lose_gpu_worker.py"
     log = user.up(ONE_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
     assert found(log) == {"replaced": ["node01-0"], "pools": [2 * GIB] * 2, "moved": "device"}
 
 
+@pytest.mark.long
 def test_where_the_command_holds_the_gpu_a_worker_restarts_with_less_and_says_so(user, stand_in):
     flags = "--mode tcp --rmm-pool-size 0.7 -- python lose_gpu_worker.py hog"
     log = user.up(ONE_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
@@ -103,6 +106,7 @@ def test_doctor_measures_gpu_to_gpu_and_names_each_transport(user, stand_in):
     assert report["slurm"].startswith("slurm")
 
 
+@pytest.mark.long
 def test_doctor_does_not_name_cuda_ipc_where_the_gpus_cannot_use_it(user, stand_in):
     command = f"salloc -Q {ONE_NODE} daskslurm doctor --bandwidth --mode ucx --json"
     (link,) = json.loads(user.run(command, env=stand_in | {"STANDIN_APART": "1"}))["gpu_links"]

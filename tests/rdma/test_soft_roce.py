@@ -89,7 +89,6 @@ def test_a_low_memlock_limit_is_refused(guests):
     assert "(exit 69)" in log and "the memlock limit is 64 MiB" in log and "LimitMEMLOCK" in log
 
 
-@pytest.mark.long
 def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guests):
     # UCX takes minutes to recover from loss here, so a plain verbs program makes the traffic that is lost.
     lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 5 n2 >/dev/null"
@@ -106,6 +105,7 @@ def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guest
     assert re.search(r"fabric: n[12] rxe0 port 1 \w+ \+\d+ \(loss or retry\)", log) and "(exit 0)" in log
 
 
+@pytest.mark.long
 def test_the_main_job_on_its_defaults_moves_gpu_memory_with_pools_on(guests):
     stand_in = driver.build(guests.directory / "driver")
     before = sent_packets(guests)
