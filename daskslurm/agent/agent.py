@@ -16,7 +16,7 @@ from daskslurm.plan.model import Role
 from daskslurm.process import environment
 from daskslurm.process.background import Background, in_thread, in_time
 from daskslurm.protocol import agent as messages
-from daskslurm.protocol import joining, roles
+from daskslurm.protocol import channel, joining, roles
 from daskslurm.protocol.hellos import PulseHello
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.roles import Death, Fate
@@ -99,8 +99,9 @@ class Agent:
         """A beat later than the head gives up on us, since it can say more."""
         while self._head.silence < longest_silence(self._settings.node_timeout) + self._head.interval:
             await asyncio.sleep(self._head.interval / 2)
+        died = self._head.peer and await channel.is_refused(*self._head.peer, _LOOK_DEADLINE)
         if not self._stopping:
-            self._parting = Parting.HEAD_DIED if self._head.broken else Parting.HEAD_SILENT
+            self._parting = Parting.HEAD_DIED if died else Parting.HEAD_SILENT
             self._head.abandon()
 
     async def _report_facts(self, contact: Contact) -> None:

@@ -40,8 +40,7 @@ class NodeLog:
 
     def note(self, message: str) -> None:
         """In the format of Dask's lines beside it."""
-        self._pipe.drain()
-        self._add(line(message))
+        self._pipe.append(line(message))
 
     def tail(self) -> tuple[str, ...]:
         self._pipe.drain()

@@ -38,7 +38,7 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
     if not nodes or (strangers := set(nodes) - held.shares.keys()):
         named = text.hosts(strangers) if nodes else repr(wanted)
         raise UsageError(f"job {held.id} has no node {named}", f"it has {text.hosts(held.shares)}")
-    subset = f"-{zlib.crc32(text.hosts(nodes).encode()):08x}" * (len(nodes) < len(held.shares))
+    subset = f"-{zlib.crc32(text.hosts(nodes).encode()):08x}" if len(nodes) < len(held.shares) else ""
     name = f"daskslurm-{slurm_job.cluster_name()}-{held.id}{subset}".replace(".", "_")
     if name not in _tmux("list-sessions", "-F", "#{session_name}", check=False).splitlines():
         # A tmux server that is already running keeps the variables of whatever shell started it.

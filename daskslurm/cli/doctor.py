@@ -130,7 +130,8 @@ def _show(findings: dict[str, Any], labels: list[str], groups: dict[str, list[st
         for line in lines:
             click.echo(f"{label}: {line}")
     if measured:
-        click.echo(f"\nbandwidth, {findings['transport']}" + ": not measured with one worker" * (not findings["links"]))
+        remark = "" if findings["links"] else ": not measured with one worker"
+        click.echo(f"\nbandwidth, {findings['transport']}{remark}")
         for link in findings["links"]:
             click.echo(f"  {_link(link)}")
     if findings["gpu_links"]:

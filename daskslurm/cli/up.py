@@ -19,9 +19,10 @@ def command(argv: tuple[str, ...], **values: Any) -> int:
     """
     from daskslurm.cli import start
     from daskslurm.report import conclusion
+    from daskslurm.settings import secret_flags
     from daskslurm.settings.resolve import resolve
 
-    settings = resolve(flags.given(values))
+    settings = resolve(secret_flags.take(flags.given(values)))
     result = start.start(settings, argv)
     if not (result.run and result.outcome):
         return result.status

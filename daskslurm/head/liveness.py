@@ -89,8 +89,8 @@ def check_silences(step: Step) -> None:
         if len(silent) < len(watched):  # the rest may yet be heard again
             return
         verdict.blame_head(step, errors[silent[0].name])
-        errors = {}
-    _lose(step, errors)
+    else:
+        verdict.blame(step, errors)
     for node in silent:
         node.lost_at = step.now
         if step.now - node.heard_at > timeout / 2:  # or it can still be told to stop, over its first link

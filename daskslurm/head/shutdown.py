@@ -75,8 +75,9 @@ def _is_overdue(step: Step, node: Node) -> bool:
     state = step.state
     if state.stage is Stage.CLEANING_UP:
         return step.now >= state.stage_began + CLEAN_UP_DEADLINE
-    if state.verdict.ending and state.verdict.ending.status == Status.OK:
+    if state.verdict.ending and state.verdict.ending.status == Status.OK and state.stop_signal_at is None:
         # A node that never hears of a success would take the head for lost, so an outage gets its usual time.
+        # After a stop signal, SIGKILL is too near for that.
         if node.reached_at is None:
             return step.now > node.heard_at + longest_silence(state.settings.node_timeout)
         return step.now >= node.reached_at + _STOP_DEADLINE

@@ -14,7 +14,7 @@ from daskslurm.jobs.lookup import JobStatus
 from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.rundir.records import Submission
-from daskslurm.settings import kinds, limits
+from daskslurm.settings import kinds, secret_flags
 from daskslurm.settings.options import OPTIONS, Settings, flag
 from daskslurm.slurm import batch, commands
 from daskslurm.slurm import job as slurm_job
@@ -59,19 +59,13 @@ def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str])
     argv = [sys.executable, "-P", "-m", "daskslurm", "up", *_flags(given, settings)]
     if command:
         argv += ["--", *command]
-    exports = {paths.HOME_VARIABLE: str(paths.home())} if paths.HOME_VARIABLE in os.environ else {}
-    lines = []
-    # Any account on the node can read a command line.
-    for name in (name for name in given if OPTIONS[name].kind in kinds.MAY_BE_SECRET):
-        variable = f"DASK_DASKSLURM__{name.upper()}"
-        exports[variable] = repr(getattr(settings, name))
-        if not limits.fits_a_variable(exports[variable]):
-            cause = f"the values of {flag(name)} are over {limits.MOST_OPTION_BYTES:,} bytes in all"
-            raise UsageError(cause, "put them in a file, and pass --config")
-        # Those for single keys are in it already, and in the job they would beat the flag.
-        lines += [f"unset {one}" for one in os.environ if re.fullmatch(rf"{variable}__\w+", one)]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in exports.items()]
-    return batch.script(directives(settings), [*lines, *settings.setup], argv)
+    home = {paths.HOME_VARIABLE: str(paths.home())} if paths.HOME_VARIABLE in os.environ else {}
+    lines = [*_exports(home), *settings.setup, *_exports(secret_flags.as_variables(given))]
+    return batch.script(directives(settings), lines, argv)
+
+
+def _exports(variables: Mapping[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
 
 
 def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> JobStatus:

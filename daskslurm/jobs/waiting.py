@@ -10,15 +10,14 @@ from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.jobs import control, lookup
 from daskslurm.jobs.lookup import JobStatus
 from daskslurm.protocol.hellos import Down
+from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures, tails
 from daskslurm.rundir import store
-from daskslurm.rundir.records import Phase, Progress, Ready
+from daskslurm.rundir.records import Phase, Progress, Ready, Request
+from daskslurm.slurm import commands, queue
 from daskslurm.slurm import job as slurm_job
-from daskslurm.slurm import queue
 
 _STOP_DEADLINE = 60.0
-# A controller that restarts is away for a while, and the job is none the worse.
-_CONTROLLER_PATIENCE = 300.0
 
 
 def follow(first: JobStatus) -> Iterator[JobStatus]:
@@ -35,7 +34,7 @@ def follow(first: JobStatus) -> Iterator[JobStatus]:
             try:
                 entry, answered = queue.mine().get(job.id), time.monotonic()
             except DaskSlurmError:
-                if time.monotonic() - answered > _CONTROLLER_PATIENCE:
+                if time.monotonic() - answered > commands.PATIENCE:
                     raise
             next_question = time.monotonic() + next(questions)
         yield lookup.status_of(job, entry)
@@ -101,7 +100,9 @@ def stop(now: JobStatus) -> str:
         raise DaskSlurmError(
             f"job {job.id} is suspended, so its cluster cannot stop", f"`scancel {job.id}` ends the job"
         )
-    give_up, asked = time.monotonic() + _STOP_DEADLINE, False
+    request = now.run.read(Request) if now.run else None
+    outage = longest_silence(request.settings["node_timeout"]) if request else 0  # the head waits for such a node
+    give_up, asked = time.monotonic() + _STOP_DEADLINE + outage, False
     for now in follow(now):  # noqa: B020
         if not now.live:
             return f"the cluster of job {job.id} has stopped"

@@ -8,8 +8,8 @@ from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.launcher import suspension
 from daskslurm.launcher.srun import Srun
-from daskslurm.launcher.suspension import Suspension
 from daskslurm.process import signals
 from daskslurm.process.background import Background, in_time
 from daskslurm.process.writer import STALL_DEADLINE
@@ -22,7 +22,7 @@ from daskslurm.report import conclusion, deaths, job_log
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Failure, Outcome, Phase, Request
 from daskslurm.settings.options import Settings
-from daskslurm.slurm import task
+from daskslurm.slurm import place
 from daskslurm.slurm.step import TaskEnd
 
 # The command and the workers each get their time before the head gives its outcome.
@@ -40,7 +40,7 @@ class Launcher:
         self._settings = settings
         self._key = key
         self._background = Background(self._blame_head)
-        self._suspension = Suspension(request.job, runs_on=not settings.local and not task.on_a_node())
+        self._outlasts_suspension = not settings.local and not place.is_suspended_with_the_job()
         self._srun = Srun(self._tasks_ended)
         # The head's outcome, or what stands in for it unless one is found in the run directory.
         self._result: asyncio.Future[Outcome | DaskSlurmError] = asyncio.get_running_loop().create_future()
@@ -133,15 +133,16 @@ class Launcher:
             await asyncio.sleep(_MOMENT)  # srun may yet say how it died
             raise deaths.agent_ended(self._ended.get(self._head_name, TaskEnd("its link closed")), joined=True)
 
+    async def _sit_out_suspension(self, seconds: float, still_needed: Callable[[], bool] = lambda: True) -> None:
+        if self._outlasts_suspension:
+            await suspension.sit_out(self._request.job, seconds, still_needed)
+
     async def _watch_head(self, head: Session) -> None:
         limit = longest_silence(self._settings.node_timeout)
         while True:
             await asyncio.sleep(max(limit - head.silence, 0) + 0.1)
-            if head.silence < limit:
-                continue
-            if await self._suspension.within(limit):
-                await asyncio.sleep(limit)
-            elif head.silence >= limit:
+            await self._sit_out_suspension(limit, lambda: head.silence >= limit)
+            if head.silence >= limit:
                 break
         cause = f"the head's node died or is cut off: silent for {text.duration(self._settings.node_timeout)}"
         self._blame_head(DaskSlurmError(cause, deaths.ASK_ADMINISTRATORS, Status.DIED))
@@ -150,8 +151,7 @@ class Launcher:
     async def _expect_head(self) -> None:
         timeout = self._settings.start_timeout
         await asyncio.sleep(timeout + 1)
-        while not self._head and await self._suspension.within(timeout):
-            await asyncio.sleep(timeout)
+        await self._sit_out_suspension(timeout, lambda: not self._head)
         if not self._contact:
             cause = f"no agent started within {text.duration(timeout)}"
             if self._srun.last_said:
@@ -163,11 +163,10 @@ class Launcher:
 
     async def _expect_outcome(self) -> None:
         await asyncio.sleep(_STOP_DEADLINE + longest_silence(self._settings.node_timeout))
-        # A head that is silent is another's to judge.
-        while self._head and (
-            self._head.silence > 2 * self._head.interval or await self._suspension.within(_STOP_DEADLINE)
-        ):
+        await self._sit_out_suspension(_STOP_DEADLINE)
+        while self._head and self._head.silence > 2 * self._head.interval:  # that is for `_watch_head` to judge
             await asyncio.sleep(_STOP_DEADLINE)
+            await self._sit_out_suspension(_STOP_DEADLINE)
         raise DaskSlurmError("the head did not finish stopping", "look for a hung mount there", Status.DIED)
 
     def _signalled(self, number: int) -> None:

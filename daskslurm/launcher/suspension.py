@@ -1,37 +1,32 @@
 """Whether Slurm has suspended the job. A launcher on a login node runs on meanwhile, and hears only silence."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from daskslurm.errors import DaskSlurmError
 from daskslurm.process import uptime
 from daskslurm.process.background import in_time
-from daskslurm.slurm import job
+from daskslurm.slurm import commands, job
 
 _ASK_DEADLINE = 5.0
-# A controller that restarts is away for a while, and the job is none the worse.
-_CONTROLLER_PATIENCE = 300.0
 
 
-class Suspension:
-    def __init__(self, job_id: str, runs_on: bool) -> None:
-        self._job = job_id
-        self._runs_on = runs_on
-        self._unanswered_since: float | None = None
+async def sit_out(job_id: str, seconds: float, still_needed: Callable[[], bool]) -> None:
+    """Wait until the job has run for `seconds` without a suspension, or Slurm has long given no answer."""
+    answered = uptime.now()
+    while still_needed():
+        suspended = await in_time(lambda: _was_suspended(job_id, seconds), _ASK_DEADLINE + 1, None)
+        if suspended:
+            answered = uptime.now()
+        elif suspended is not None or uptime.now() - answered > commands.PATIENCE:
+            return
+        await asyncio.sleep(seconds)
 
-    async def within(self, seconds: float) -> bool:
-        """Whether the job may have been suspended at some time in the last `seconds`."""
-        if not self._runs_on:
-            return False
-        answer = await in_time(lambda: self._ask(seconds), _ASK_DEADLINE + 1, None)
-        if answer is not None:
-            self._unanswered_since = None
-            return answer
-        self._unanswered_since = self._unanswered_since or uptime.now()
-        return uptime.now() - self._unanswered_since < _CONTROLLER_PATIENCE
 
-    def _ask(self, seconds: float) -> bool | None:
-        with suppress(DaskSlurmError):
-            seen = job.describe(self._job, _ASK_DEADLINE)
-            return bool(seen and (seen.state in job.SUSPENDED or time.time() - seen.resumed < seconds))
-        return None
+def _was_suspended(job_id: str, seconds: float) -> bool | None:
+    with suppress(DaskSlurmError):
+        seen = job.describe(job_id, _ASK_DEADLINE)
+        return bool(seen and (seen.state in job.SUSPENDED or time.time() - seen.resumed < seconds))
+    return None

@@ -41,7 +41,7 @@ def make_plan(
         return NodePlan(
             name=node.name,
             address=member.address,
-            interfaces=tuple(dict.fromkeys([member.name, *[outward.name] * (node is head)])),
+            interfaces=(member.name, outward.name) if node is head and outward.name != member.name else (member.name,),
             spill_parent=node.disk.path,
             ucx_libraries=node.ucx.libraries if mode.ucx else "",
             workers=shapes[node.name],

@@ -76,11 +76,14 @@ def roles(plan: Plan, settings: Settings) -> Iterator[str]:
 
 
 def _role(role: Role, given: set[str]) -> Iterator[str]:
-    """A job log is often readable by others, so the text that the user gave is left out."""
+    """A job log is often readable by others, so what the user gave is left out, but for Dask's own numbers."""
     for name, value in sorted(role.env.items()):
         hidden = name in given and not name.startswith((*TELLING_VARIABLES, *THREAD_CAPS))
         yield f"  env     {name}={_HIDDEN if hidden else value}"
     for label, values in (("set", role.config), ("option", role.options)):
         for key, setting in sorted(values.items()):
-            hidden = key in given and isinstance(setting, str | list | dict)
+            dasks = label == "option" or key.startswith("distributed.")
+            hidden = key in given and not (
+                isinstance(setting, bool | None) or (dasks and isinstance(setting, int | float))
+            )
             yield f"  {label:<7} {key}={_HIDDEN if hidden else json.dumps(setting, ensure_ascii=False)}"

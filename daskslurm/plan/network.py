@@ -84,10 +84,16 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
     if not networks:
         fewest = min(strays, key=len)
         fix = "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones"
+        if len(fewest) == len(nodes) - 1 > 1 and _share_a_subnet([options[name] for name in fewest]):
+            raise Refusal({head.name: DaskSlurmError(f"it is not on the network of {text.hosts(fewest)}", fix)})
         cause = f"no network joins {head.name} with all of {text.hosts(fewest)}"
         raise Refusal(dict.fromkeys(sorted(fewest), DaskSlurmError(cause, fix)))
     # Where all else ties, take the network that needs no router.
     return sorted(networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True)
+
+
+def _share_a_subnet(pools: list[list[Interface]]) -> bool:
+    return bool(set.intersection(*({one.subnet for one in pool} for pool in pools)))
 
 
 def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], forced: bool) -> Interface | None:

@@ -146,6 +146,6 @@ def _transport(nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str
         alone = not any(finding.peer for finding in findings)
         return f"UCX, transport not verified ({'one worker' if alone else 'UCX does not tell'})"
     if len(nodes) == 1:
-        return f"UCX {lanes}" + ", RDMA not verified (one node)" * (mode == "ib")
+        return f"UCX {lanes}, RDMA not verified (one node)" if mode == "ib" else f"UCX {lanes}"
     unknown = sum(not finding.lanes for finding in findings)
     return f"UCX {lanes}" + (f", not verified for {text.count(unknown, 'worker')}" if unknown else "")

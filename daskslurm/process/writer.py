@@ -107,6 +107,12 @@ class Pipe:
             self._ended = not chunk
             self._consume(chunk)
 
+    def append(self, data: bytes) -> None:
+        """Give `consume` this too, after what has been written so far."""
+        self.drain()
+        with self._lock:
+            self._consume(data)
+
     def _work(self) -> None:
         readable = select.poll()
         readable.register(self.read_end, select.POLLIN)

@@ -65,3 +65,13 @@ async def dial(hosts: Sequence[str], port: int, key: bytes, deadline: float) -> 
         for other in await asyncio.gather(*attempts, return_exceptions=True):
             if isinstance(other, Link) and other is not link:
                 other.close()
+
+
+async def is_refused(host: str, port: int, deadline: float) -> bool:
+    """Whether the host answers that nothing listens there. An outage gives no answer, or another error."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), deadline)
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False

@@ -14,6 +14,7 @@ LONGEST_LINE = 2**26
 class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.broke = False  # as against being closed by the other end, or by its death
+        self.peer: tuple[str, int] | None = writer.get_extra_info("peername")
         self._reader = reader
         self._writer = writer
         self._said_all = False

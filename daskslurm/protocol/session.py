@@ -52,7 +52,7 @@ class Session:
             link.close()
             return
         self._detach()
-        self._link, self._heard_at = link, uptime.now()
+        self._link, self._heard_at, self.peer = link, uptime.now(), link.peer
         self._reading = asyncio.create_task(self._read(link))
         link.send(Beat(self._received))
         for _, encoded in self._unconfirmed:

@@ -172,13 +172,13 @@ def _pairs(value: object, convert: Callable[[str], Any]) -> dict[str, Any]:
         except (TypeError, ValueError):
             raise ValueError("use only text, numbers, booleans, lists and mappings; put dates in quotes") from None
     pairs: dict[str, Any] = {}
-    for item in value if isinstance(value, list | tuple) else [value]:
+    for number, item in enumerate(value if isinstance(value, list | tuple) else [value], 1):
         if isinstance(whole := literal(str(item)), dict):
             pairs |= whole
             continue
         key, equals, typed = str(item).partition("=")
         if not equals or not key.strip():
-            raise ValueError(f"write {str(item)[:20]!r} as KEY=VALUE")
+            raise ValueError(f"write each as KEY=VALUE, which value {number} is not")  # it may be a secret
         pairs[key.strip()] = convert(typed)
     return pairs
 

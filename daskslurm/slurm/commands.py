@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from daskslurm.errors import DaskSlurmError
 
 DEADLINE = 30.0
+# A controller that restarts is away for a while, and the job is none the worse.
+PATIENCE = 300.0
 # Variables by which users restyle or filter output that we parse.
 _STYLING = ("SQUEUE_", "SCONTROL_", "SCANCEL_")
 _UNREACHABLE = (

@@ -40,6 +40,11 @@ def classify(environ: Mapping[str, str], step: str | None, terminal: bool, muted
     return Place.TASK
 
 
+def is_suspended_with_the_job() -> bool:
+    """Not under salloc, even where that was typed inside another job."""
+    return "SLURMD_NODENAME" in os.environ and _ancestor_step() != "salloc"
+
+
 def _ancestors() -> Iterator[str]:
     pid = os.getppid()
     while pid > 0:

@@ -20,8 +20,9 @@ def on_every_node(job: Job, program: Sequence[str], options: Sequence[str], over
     """One task on each node, holding all that the job has there."""
     argv = ["srun"]
     for group, shares in enumerate(job.components):
-        argv += [":"] * bool(group) + [f"--jobid={job.id}"]
-        argv += [f"--het-group={group}"] * (len(job.components) > 1)
+        if group:
+            argv.append(":")
+        argv += _inside(job, group)
         argv += [f"--nodes={len(shares)}", f"--ntasks={len(shares)}", "--ntasks-per-node=1"]
         argv += [*_everything(shares, overlap), *options, *program]
     return argv
@@ -29,14 +30,22 @@ def on_every_node(job: Job, program: Sequence[str], options: Sequence[str], over
 
 def shell_on(job: Job, node: str, program: Sequence[str]) -> list[str]:
     group = next(group for group, shares in enumerate(job.components) if node in shares)
-    argv = ["srun", f"--jobid={job.id}", *[f"--het-group={group}"] * (len(job.components) > 1)]
-    argv += ["--nodes=1", "--ntasks=1", f"--nodelist={node}", "--pty"]
+    argv = ["srun", *_inside(job, group), "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--pty"]
     return [*argv, *_everything({node: job.shares[node]}, overlap=True), *program]
+
+
+def _inside(job: Job, group: int) -> list[str]:
+    options = [f"--jobid={job.id}"]
+    if len(job.components) > 1:
+        options.append(f"--het-group={group}")
+    return options
 
 
 def _everything(shares: dict[str, Share], overlap: bool) -> list[str]:
     options = ["--whole", "--mem=0", "--gpu-bind=none", "--mpi=none", "--export=ALL"]
-    options += ["--kill-on-bad-exit=0", "--wait=0", *["--overlap"] * overlap]
+    options += ["--kill-on-bad-exit=0", "--wait=0"]
+    if overlap:
+        options.append("--overlap")
     counts = [share.gpus for share in shares.values()]
     # An overlapping step may spread a total wrongly, so name the count per node where there is one.
     if overlap and len(set(counts)) == 1 and counts[0]:

@@ -125,8 +125,3 @@ def without_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 def submit_host(environ: Mapping[str, str] = os.environ) -> str:
     return environ.get("SLURM_SUBMIT_HOST", "")
-
-
-def on_a_node(environ: Mapping[str, str] = os.environ) -> bool:
-    """Whether slurmd has started this process, as against salloc on a login node."""
-    return "SLURMD_NODENAME" in environ

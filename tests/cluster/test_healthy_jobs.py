@@ -157,7 +157,10 @@ def test_the_job_is_suspended(user, scale):
 def test_the_job_is_suspended_as_it_starts_under_a_launcher_that_runs_on(request, user, scale):
     user.write("slow.py", "import os, time\ndef dask_setup(worker):\n  while not os.path.exists('go'): time.sleep(0.1)")
     seconds, flags = (scale.pause, "") if request.config.getoption("long") else (16, "--start-timeout 15")
-    terminal = user.terminal(f"salloc -N2 daskslurm up {scale.flags} {flags} --worker-option preload=slow.py -- true")
+    env = {"SLURMD_NODENAME": "login"}  # as in a notebook that is itself a job
+    terminal = user.terminal(
+        f"salloc -N2 daskslurm up {scale.flags} {flags} --worker-option preload=slow.py -- true", env
+    )
     terminal.expect("2 workers, mode")
     suspend(user, user.run("squeue --me -h -o %A").strip(), seconds)
     user.write("go", "")
@@ -184,6 +187,23 @@ def test_with_min_nodes_1_both_other_nodes_fall_silent(user, firewall):
     )
     user.write("release", "")
     assert "the sum is 20540" in job.expect(SUCCESS).log
+
+
+@pytest.mark.any_dask
+def test_a_node_that_is_cut_off_under_a_bare_srun_does_not_end_the_run(user, firewall):
+    script = "srun -K0 daskslurm up --min-nodes 1 --node-timeout 2 -- python hold.py"
+    job = user.batch("-N2 --no-kill", script).expect("holding")
+    port = job.record("contact")["port"]
+    # Its link is reset, and new ones get no answer.
+    firewall("node01", f"ip saddr {{ 10.77.0.2, 10.78.0.2 }} tcp dport {port} tcp flags & syn == syn drop")
+    firewall(
+        "node01",
+        f"ip saddr {{ 10.77.0.2, 10.78.0.2 }} tcp dport {port} tcp flags & (syn | rst) == 0 reject with tcp reset",
+    )
+    wait_until(lambda: not user.pids("node02", "daskslurm up"), lambda: job.log)
+    assert json.loads(user.run(f"daskslurm status --json {job.id}"))["state"] == "running"
+    user.write("release", "")
+    job.expect(SUCCESS)
 
 
 @pytest.mark.any_dask

@@ -171,11 +171,11 @@ def test_settings_reach_their_roles_as_typed(user):
 
 @pytest.mark.any_dask
 def test_dry_run_prints_each_role_and_starts_nothing(user):
-    flags = "--scheduler-set x.y=1 --set x.z=secret --env UCX_TLS=all"
+    flags = "--scheduler-set distributed.y=1 --set x.pin=98765 --set x.z=secret --env UCX_TLS=all"
     output = user.run(f"salloc -N2 daskslurm up --dry-run --worker-env A=secret {flags} -- touch ran")
     scheduler, workers, command = re.split(r"^(?:scheduler|workers|command) on .*$", output, flags=re.MULTILINE)[1:]
-    assert "x.y=1" in scheduler and "A=(hidden)" in workers and " A=" not in scheduler + command
-    assert "secret" not in output and "UCX_TLS=all" in command
+    assert "distributed.y=1" in scheduler and "A=(hidden)" in workers and " A=" not in scheduler + command
+    assert "secret" not in output and "98765" not in output and "UCX_TLS=all" in command
     assert "workers on node[01-02]" in output and not (user.directory / "ran").exists()
     assert not any(log.read_text().count("distributed") for log in user.state.glob("lab/*/run-1/*.log"))
 

@@ -228,7 +228,8 @@ def test_large_and_secret_values_reach_the_job_and_no_command_line(user):
     old = user.state / "lab/999999/run-1"
     user.run(["sh", "-c", f"mkdir -p -m 700 {old}; echo damaged > {old}/request.json"])  # it must block nothing
     code = "import dask, distributed, os; look = lambda: len(dask.config.get('my.key')); c = distributed.Client()\n"
-    code += "print(look(), c.submit(look).result(), c.run_on_scheduler(look)); os.system('ps -ww -e -o args')"
+    code += "print(look(), c.submit(look).result(), c.run_on_scheduler(look)); os.system('ps -ww -e -o args')\n"
+    code += "os.system('env | grep resources')"  # a worker's option is not the command's to inherit
     flags = [f"--set=my.key={'secret' * 20_000}", "--worker-option=resources={'secret': 1}", "--env=A=secret"]
     output = user.run(
         ["daskslurm", "submit", *flags, "--", "python", "-c", code], env={"DASK_DASKSLURM__SET__MY__KEY": "x"}

@@ -211,3 +211,14 @@ def test_a_nodes_states_come_in_order():
 def test_a_success_waits_for_a_node_that_is_out_of_reach(trouble, note):
     _, result, outcome = play([(19, trouble), (20, command_ends(0))])
     assert (result, outcome.notes) == ((0, ""), ("n2: the agent did not stop when asked",) if note else ())
+
+
+def test_a_stop_signal_cuts_that_wait_short():
+    world, result, _ = play([(19, outage("n2")), (20, command_ends(0)), (22, TERM)])
+    assert result == (0, "") and world.times(actions.Finish)[0] < 30
+
+
+@pytest.mark.parametrize("min_nodes", [None, 1])
+def test_a_head_that_shares_no_network_is_the_one_blamed(min_nodes):
+    stray = node(1, interfaces=(Interface("eth0", "10.9.0.1", 24),))
+    assert play([], facts=[stray, node(2), node(3)], min_nodes=min_nodes)[1] == (69, "n1")

@@ -2,8 +2,6 @@ import pytest
 
 from daskslurm.head.state import Allocation
 from daskslurm.head.time_limit import warning_time
-from daskslurm.launcher.suspension import Suspension
-from daskslurm.process import uptime
 from daskslurm.slurm import job, place, task
 from daskslurm.slurm.job import Share
 from daskslurm.slurm.place import Place
@@ -94,8 +92,3 @@ def test_all_the_cpus_of_a_job():
 @pytest.mark.parametrize(("limit", "ahead"), [(3600, 120), (240, 120), (60, 30)])
 def test_grace_is_scaled_down_for_short_jobs(limit, ahead):
     assert limit - warning_time(Allocation("1", limit, limit), 120) == ahead
-
-
-def test_a_controller_that_does_not_answer_may_hide_a_suspension(monkeypatch):
-    monkeypatch.setenv("PATH", "/nowhere")
-    assert [uptime.run(Suspension("1", runs_on).within(30)) for runs_on in (True, False)] == [True, False]
