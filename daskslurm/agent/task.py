@@ -53,6 +53,7 @@ async def lead(run: RunDirectory, request: Request, task: Task) -> TaskResult:
     await asyncio.wait([serving], timeout=1)
     await log.flushed(STALL_DEADLINE)
     await job_log.writer.flushed(STALL_DEADLINE)
+    await head.wait_for_output()
     launcher_reports = request.launcher and not head.launcher_died
     await head.close()
     return TaskResult() if launcher_reports else TaskResult(outcome.status, outcome)

@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 from daskslurm.head import events
 from daskslurm.head.events import Event
+from daskslurm.process import uptime
+from daskslurm.process.writer import STALL_DEADLINE
 from daskslurm.protocol.hellos import AgentHello, Answer, Hello, LauncherHello, PulseHello
+from daskslurm.protocol.launcher import Leaving, OutputWritten
 from daskslurm.protocol.link import Link
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.session import Session, longest_silence
@@ -22,6 +25,7 @@ class Links:
         self._pulses: dict[str, Session] = {}
         self._visitors: dict[int, Link] = {}
         self._visitor_numbers = itertools.count()
+        self._output_written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def welcome(self, link: Link) -> None:
         hello = await link.receive()
@@ -62,7 +66,10 @@ class Links:
         self._post(events.LauncherLinked(hello.protocol))
         watching = asyncio.create_task(self._watch_launcher(self.launcher))
         async for message in self.launcher:
-            self._post(events.LauncherSaid(message))
+            if isinstance(message, OutputWritten):
+                self._output_written.set_result(None)
+            else:
+                self._post(events.LauncherSaid(message))
         watching.cancel()
         self._post(events.LauncherDied())
 
@@ -71,6 +78,15 @@ class Links:
         while not (launcher.broken and launcher.silence > longest_silence(self._node_timeout)):
             await asyncio.sleep(launcher.interval)
         launcher.abandon()
+
+    async def wait_for_output(self) -> None:
+        """Until srun has written the command's output, or the launcher is no longer there to say so."""
+        launcher, give_up = self.launcher, uptime.now() + STALL_DEADLINE
+        self.tell_launcher(Leaving())
+        while launcher and not self._output_written.done() and uptime.now() < give_up:
+            if launcher.ended.is_set() or launcher.silence > 2 * launcher.interval:
+                return
+            await asyncio.wait([self._output_written], timeout=0.1)
 
     def send(self, node: str, message: Message) -> None:
         if node in self._agents:

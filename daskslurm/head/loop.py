@@ -78,6 +78,9 @@ class Head:
         await self._files.flushed()
         return outcome
 
+    async def wait_for_output(self) -> None:
+        await self._links.wait_for_output()
+
     async def close(self) -> None:
         self._background.cancel()
         if self._links.launcher:

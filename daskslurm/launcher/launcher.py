@@ -15,7 +15,7 @@ from daskslurm.process.background import Background, in_time
 from daskslurm.process.writer import STALL_DEADLINE
 from daskslurm.protocol import joining
 from daskslurm.protocol.hellos import LauncherHello
-from daskslurm.protocol.launcher import Finished, LauncherSignalled, Stopping, TasksEnded
+from daskslurm.protocol.launcher import Finished, LauncherSignalled, Leaving, OutputWritten, Stopping, TasksEnded
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.session import Session, longest_silence
 from daskslurm.report import conclusion, deaths, job_log
@@ -129,6 +129,9 @@ class Launcher:
                 self._settle(message.outcome)
             elif isinstance(message, Stopping):
                 self._background.start(self._expect_outcome())
+            elif isinstance(message, Leaving):
+                await self._srun.written()
+                head.send(OutputWritten())
         if not self._result.done():
             await asyncio.sleep(_MOMENT)  # srun may yet say how it died
             raise deaths.agent_ended(self._ended.get(self._head_name, TaskEnd("its link closed")), joined=True)

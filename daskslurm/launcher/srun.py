@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ class Srun:
         self._on_tasks_ended = on_tasks_ended
         self._loop = asyncio.get_running_loop()
         self._unfinished = b""
+        self._patience = STALL_DEADLINE
         self._errors = Pipe(self._relay, job_log.wait_for_room)
 
     async def start(self, argv: Sequence[str], environ: dict[str, str]) -> None:
@@ -40,18 +42,29 @@ class Srun:
         self._errors.drain()
         await asyncio.sleep(0)
 
+    async def written(self) -> bool:
+        """Wait while a stalled file system or a slow reader holds its output up. Returns whether it had to."""
+        began, waited = uptime.now(), False
+        while not self.child.exited.done() and self._is_held_up() and uptime.now() < began + self._patience:
+            waited = True
+            await asyncio.wait([self.child.exited], timeout=0.2)
+        self._patience -= uptime.now() - began
+        return waited
+
     async def end(self, linger: float) -> None:
         """After a lost node, srun waits for a task that never ends. But it may also still hold the command's output."""
-        exited, give_up = self.child.exited, uptime.now() + STALL_DEADLINE
+        exited = self.child.exited
         await asyncio.wait([exited], timeout=linger)
-        while not exited.done() and (job_log.writer.busy or self._waits_for_disk()) and uptime.now() < give_up:
+        while await self.written():
             await asyncio.wait([exited], timeout=linger)
         for number in (signal.SIGTERM, signal.SIGKILL):
             self.child.signal(number)
             await asyncio.wait([exited], timeout=2)
         await self.catch_up()
 
-    def _waits_for_disk(self) -> bool:
+    def _is_held_up(self) -> bool:
+        if job_log.writer.busy or not select.select([], [1], [], 0)[1]:
+            return True
         with suppress(OSError):
             threads = Path(f"/proc/{self.child.pid}/task").iterdir()
             return any((thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"D") for thread in threads)

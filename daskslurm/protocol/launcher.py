@@ -22,6 +22,11 @@ class TasksEnded(Message, kind="ended"):
     end: TaskEnd
 
 
+@dataclass(frozen=True)
+class OutputWritten(Message, kind="output-written"):
+    """The answer to `Leaving`: nothing holds srun's output up."""
+
+
 # Head to launcher
 
 
@@ -35,3 +40,8 @@ class Finished(Message, kind="outcome"):
     """The head closes the link once all nodes have cleaned up and the records are written."""
 
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Leaving(Message, kind="leaving"):
+    """The head's task ends on the answer. A minute after its last task, srun drops what it has not written."""

@@ -63,7 +63,7 @@ def disk(lab, user, tmp_path):
         subprocess.run(["losetup", "--detach", device], check=True, timeout=60)
 
 
-@pytest.mark.parametrize("stalled", ["home", pytest.param("job log", marks=pytest.mark.long)])
+@pytest.mark.parametrize("stalled", ["home", "job log"])
 @pytest.mark.any_dask
 def test_a_file_system_stalls_across_the_warning_and_as_the_command_ends(user, disk, scale, stalled):
     if stalled == "home":
@@ -86,6 +86,13 @@ def test_a_file_system_stalls_across_the_warning_and_as_the_command_ends(user, d
     wait_until(lambda: job.over, log)
     assert "intact: True" in log() and SUCCESS in log() and job.field("JobState") == "COMPLETED", log()
     assert json.loads(user.run(f"daskslurm status --json {job.id}"))["exit_status"] == 0
+
+
+@pytest.mark.any_dask
+def test_the_outputs_reader_is_slow(user):
+    reader = "until [ -e done ]; do sleep 0.1; done; sleep 8; grep -c ^line"
+    script = f"daskslurm up -- sh -c 'yes line | head -n 30000; touch done' | ({reader})"
+    assert "30000" in user.batch("-N1", script).wait().splitlines()
 
 
 @pytest.mark.any_dask
