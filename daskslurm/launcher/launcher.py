@@ -41,7 +41,7 @@ class Launcher:
         self._key = key
         self._background = Background(self._blame_head)
         self._outlasts_suspension = not settings.local and not place.is_suspended_with_the_job()
-        self._srun = Srun(self._tasks_ended)
+        self._srun = Srun(self._tasks_ended, relays_output=not settings.local)
         # The head's outcome, or what stands in for it unless one is found in the run directory.
         self._result: asyncio.Future[Outcome | DaskSlurmError] = asyncio.get_running_loop().create_future()
         self._from_head = False
@@ -176,6 +176,7 @@ class Launcher:
         self._tell(LauncherSignalled(number))
         if number in signals.STOPS:
             self._stop_signal = number
+            self._srun.hurry()
             self._background.start(self._stop_unlinked())
 
     async def _stop_unlinked(self) -> None:

@@ -16,16 +16,18 @@ from daskslurm.slurm import step
 from daskslurm.slurm.step import TaskEnd
 
 _PREFIX = b"srun: "
+_PATIENCE_WHEN_STOPPED = 2.0
 
 
 class Srun:
-    def __init__(self, on_tasks_ended: Callable[[list[str], TaskEnd], None]) -> None:
+    def __init__(self, on_tasks_ended: Callable[[list[str], TaskEnd], None], relays_output: bool) -> None:
         self.last_said = ""
         self.muted = False  # once the outcome is known, srun's remarks would only stand after the cause
         self.child: Child
         self._on_tasks_ended = on_tasks_ended
         self._loop = asyncio.get_running_loop()
         self._unfinished = b""
+        self._relays_output = relays_output
         self._patience = STALL_DEADLINE
         self._errors = Pipe(self._relay, job_log.wait_for_room)
 
@@ -41,6 +43,10 @@ class Srun:
         """With what it has said so far."""
         self._errors.drain()
         await asyncio.sleep(0)
+
+    def hurry(self) -> None:
+        """After a stop signal, its output is not worth a long wait."""
+        self._patience = min(self._patience, _PATIENCE_WHEN_STOPPED)
 
     async def written(self) -> bool:
         """Wait while a stalled file system or a slow reader holds its output up. Returns whether it had to."""
@@ -63,7 +69,7 @@ class Srun:
         await self.catch_up()
 
     def _is_held_up(self) -> bool:
-        if job_log.writer.busy or not select.select([], [1], [], 0)[1]:
+        if job_log.writer.busy or (self._relays_output and not select.select([], [1], [], 0)[1]):
             return True
         with suppress(OSError):
             threads = Path(f"/proc/{self.child.pid}/task").iterdir()

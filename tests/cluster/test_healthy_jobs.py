@@ -96,6 +96,14 @@ def test_the_outputs_reader_is_slow(user):
 
 
 @pytest.mark.any_dask
+def test_a_stop_signal_ends_the_wait_for_a_reader(user):
+    job = user.batch("-N1", "exec daskslurm up -- sh -c 'yes line | head -n 30000' > >(sleep 600)")
+    wait_until((job.directory / "run-1/outcome.json").exists, lambda: job.log)
+    user.run(f"scancel --signal=INT --batch {job.id}")
+    assert SUCCESS in job.wait()
+
+
+@pytest.mark.any_dask
 def test_the_homes_disk_fills(user, disk):
     user.env["DASKSLURM_HOME"] = str(disk.path / "state")
     job = outlasting(user, "").expect("holding")
