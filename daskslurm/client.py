@@ -47,8 +47,9 @@ def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: 
     try:
         return LinkedClient(f"{scheme}://{via or location}", ready.dashboard_link(), deadline)
     except OSError as error:
-        if not (now := lookup.find(now.job.id)).live:
+        if not (now := lookup.find(now.job.full_id)).live:
             raise waiting.why_gone(now) from None
         fix = f"forward a port to it with `ssh -L PORT:{location} LOGIN_NODE`, and pass via='localhost:PORT'"
+        fix += "; on a login node, start the cluster with a --public-interface that it reaches"
         cause = f"cannot connect to the scheduler at {via or location}: {str(error) or 'no answer'}"
         raise DaskSlurmError(cause, "" if "daskslurm: " in str(error) else fix) from None

@@ -12,8 +12,9 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
 from daskslurm.jobs import lookup, submission, waiting
 from daskslurm.rundir.records import Outcome, Progress
-from daskslurm.settings import kinds
+from daskslurm.settings import kinds, other_names
 from daskslurm.settings.resolve import resolve
+from daskslurm.slurm import commands
 from daskslurm.slurm import job as slurm_job
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class _Done:
 class Cluster(_Done):
     """Submit a job, and wait until its cluster is ready.
 
-    Keywords are the options of `daskslurm submit`, with underscores. `queue_timeout` bounds the whole wait.
-    Unless `idle_timeout` is set, the job ends after 30 minutes without a task.
+    Keywords are the options of `daskslurm submit`, with underscores, or dask-jobqueue's names for them.
+    `queue_timeout` bounds the whole wait. Unless `idle_timeout` is set, the job ends after 30 minutes without a task.
     """
 
     job_id: str
@@ -50,20 +51,22 @@ class Cluster(_Done):
             patience = kinds.TIMEOUT.parse(queue_timeout)
         except ValueError as error:
             raise UsageError(f"bad value {queue_timeout!r} for queue_timeout", str(error)) from None
-        given = _set_in_this_process() | options
+        given = _set_in_this_process() | other_names.from_jobqueue(options)
         settings = resolve(given, origin="Cluster()")
         if settings.dry_run:
             raise UsageError("a Cluster cannot be a dry run", "use `daskslurm submit --dry-run`")
         if settings.idle_timeout is None and "idle_timeout" not in given:
             given["idle_timeout"] = _IDLE_TIMEOUT
         submitted = submission.submit(given, settings, ())
-        self.job_id = submitted.job.id
+        self.job_id, name = submitted.job.id, submitted.job.full_id
         try:
             now, ready = waiting.until_ready(submitted, patience)
+        except commands.NoAnswer as error:
+            raise waiting.give_up_on(submitted.job, error) from None
         except BaseException as error:
             # A job that has failed is ending by itself, and should be recorded as failed.
-            if not isinstance(error, DaskSlurmError) or lookup.find(self.job_id).live:
-                slurm_job.cancel(self.job_id)
+            if not isinstance(error, DaskSlurmError) or lookup.find(name).live:
+                slurm_job.cancel(name)
             raise
         assert now.run is not None
         self._run = now.run
@@ -71,7 +74,7 @@ class Cluster(_Done):
         self.scheduler_address, self.scheduler_file = ready.address, ready.scheduler_file
         self.dashboard_link = ready.dashboard_link()
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
-        self._release = weakref.finalize(self, _release, self.job_id, os.getpid())
+        self._release = weakref.finalize(self, _release, name, os.getpid())
 
     @property
     def status(self) -> "Status":

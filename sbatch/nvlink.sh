@@ -5,11 +5,14 @@
 #SBATCH --job-name=daskslurm
 #SBATCH --nodes=2
 #SBATCH --exclusive
-#SBATCH --mem=0
 #SBATCH --time=01:00:00
 #SBATCH --open-mode=append
 
 # Activate the environment that has daskslurm here, unless you submit from within it:
 #   source ~/venvs/dask/bin/activate
 
+if ! command -v daskslurm >/dev/null; then
+    echo "daskslurm is not on PATH; activate its environment in this script, or submit with --export=ALL" >&2
+    exit 127
+fi
 exec daskslurm up --mode nvlink -- "$@"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from daskslurm.node.nvidia import find_gpus
-from tests.lab import guests, slurm
+from tests.lab import clusters, guests, image, slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -28,6 +28,8 @@ def _obstacles(config):
     no_rapids = None if rapids else "needs dask-cuda and distributed-ucxx: install daskslurm[cu12]"
     return {
         "slurm": slurm.obstacle,
+        "slurmdbd": clusters.obstacle,
+        "apptainer": image.obstacle,
         "rapids": lambda: no_rapids,
         "rdma": lambda: (no_rapids or guests.obstacle()) if config.getoption("rdma") else "slow: pass --rdma",
         "long": lambda: None if config.getoption("long") else "slow: pass --long",

@@ -1,4 +1,4 @@
-"""The program that a launcher has srun start on each node: RUN_DIRECTORY TIMEOUT [local] [merged]"""
+"""The program that a launcher has srun start on each node: RUN_DIRECTORY TIMEOUT [local] [merged] [release=...]"""
 
 import os
 import sys
@@ -6,9 +6,25 @@ import sys
 from daskslurm.process import signals
 
 
+def _settle_in(release: str, local: bool) -> None:
+    """Under --python. The launcher words each exit status, once for all nodes."""
+    from daskslurm.protocol import message
+    from daskslurm.report import deaths
+
+    if message.release() != release:
+        print(f"{sys.executable} has daskslurm {message.release()}, and the launcher {release}", file=sys.stderr)
+        sys.exit(deaths.ANOTHER_RELEASE)
+    if not local and "SLURM_NODEID" not in os.environ:
+        sys.exit(deaths.NO_SLURM_VARIABLES)
+    # So that the command's `python` is this one.
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+
+
 def main() -> None:
     signals.hold_warnings()
     directory, timeout, *flags = sys.argv[1:]
+    if release := next((flag.removeprefix("release=") for flag in flags if flag.startswith("release=")), None):
+        _settle_in(release, local="local" in flags)
     if "merged" in flags:  # they end in one file, and only one stream keeps them in order
         os.dup2(1, 2)
     from pathlib import Path

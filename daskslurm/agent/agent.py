@@ -26,6 +26,7 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Purpose, Request
 from daskslurm.runtime.spec import SCHEDULER, WORKERS, RoleSpec, Spec
 from daskslurm.settings.options import Settings
+from daskslurm.slurm import task as slurm_task
 from daskslurm.slurm.task import Task
 
 _NAMES = {SCHEDULER: "the scheduler", WORKERS: "the nannies' process", SERVER: "the fork server"}
@@ -106,8 +107,15 @@ class Agent:
 
     async def _report_facts(self, contact: Contact) -> None:
         task, request = self._task, self._request
-        memory = request.node_memory.get(task.node, task.memory)
-        grant = facts.Grant(task.cpus, memory, request.node_gpus.get(task.node, task.gpus), task.tasks_on_node)
+        asked = slurm_task.memory(request.shell_variables, task.node, task.cpus)
+        grant = facts.Grant(
+            cpus=task.cpus,
+            memory=request.node_memory.get(task.node) or asked or task.memory,
+            gpus=request.node_gpus.get(task.node, task.gpus),
+            tasks=task.tasks_on_node,
+            most_cpus=request.node_cpus.get(task.node),
+            fraction=request.node_fractions.get(task.node, 1),
+        )
         is_head, thorough = task.node == contact.node, request.purpose is not Purpose.UP
         found = await in_thread(
             lambda: facts.gather(

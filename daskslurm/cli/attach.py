@@ -27,8 +27,7 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
       daskslurm attach 4711 --nodes 'node[01-04]'
     """
     from daskslurm.jobs import lookup
-    from daskslurm.slurm import commands, step, task
-    from daskslurm.slurm import job as slurm_job
+    from daskslurm.slurm import clusters, commands, step, task
 
     if not shutil.which("tmux"):
         raise DaskSlurmError("tmux is not on PATH", "install it, load its module, or use `daskslurm exec`")
@@ -39,15 +38,15 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
         named = text.hosts(strangers) if nodes else repr(wanted)
         raise UsageError(f"job {held.id} has no node {named}", f"it has {text.hosts(held.shares)}")
     subset = f"-{zlib.crc32(text.hosts(nodes).encode()):08x}" if len(nodes) < len(held.shares) else ""
-    name = f"daskslurm-{slurm_job.cluster_name()}-{held.id}{subset}".replace(".", "_")
+    name = f"daskslurm-{held.cluster or clusters.local()}-{held.id}{subset}".replace(".", "_")
     if name not in _tmux("list-sessions", "-F", "#{session_name}", check=False).splitlines():
         # A tmux server that is already running keeps the variables of whatever shell started it.
         stale = dict(line.partition("=")[::2] for line in _tmux("show-environment", "-g", check=False).splitlines())
         unset = [f"--unset={variable}" for variable in stale.keys() - task.without_job(stale).keys()]
         ours = [
             f"{variable}={value}"
-            for variable, value in task.without_job().items()
-            if variable == "PATH" or variable.startswith("SLURM_CONF")
+            for variable, value in step.variables(held).items()
+            if variable == "PATH" or (variable.startswith("SLURM_") and variable != "SLURM_JWT")  # that is a secret
         ]
         # An interactive shell ignores TERM, and would hold the nodes of an ended job until Slurm's KILL.
         shell = ["timeout", "--foreground", "--kill-after=0.5", "0", os.environ.get("SHELL") or "/bin/sh"]

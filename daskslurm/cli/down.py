@@ -21,5 +21,7 @@ def command(job: str | None) -> None:
     if not found.live:
         raise waiting.why_gone(found)
     if not found.job.path.exists():  # it may be any job of the user's, and one wrong digit must not end it
-        raise DaskSlurmError(f"job {job} has no cluster yet", f"`scancel {job}` ends the job itself")
+        raise DaskSlurmError(
+            f"job {job} has no cluster yet", f"`{waiting.scancel_line(found.job)}` ends the job itself"
+        )
     output.say(waiting.stop(found))

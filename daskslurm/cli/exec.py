@@ -24,10 +24,9 @@ def command(words: tuple[str, ...]) -> int:
 
     from daskslurm.errors import Status, UsageError
     from daskslurm.jobs import lookup
-    from daskslurm.rundir import paths
-    from daskslurm.slurm import commands, step, task
+    from daskslurm.slurm import commands, step
 
-    named = bool(words) and (paths.is_job_id(words[0]) or (words[1:2] == ("--",) and words[0][:1].isdigit()))
+    named = bool(words) and (lookup.is_id(words[0]) or (words[1:2] == ("--",) and words[0][:1].isdigit()))
     argv = words[named:][words[named : named + 1] == ("--",) :]
     if not argv:
         raise UsageError("no command was given", "write it after --, as in `daskslurm exec -- hostname`")
@@ -36,7 +35,7 @@ def command(words: tuple[str, ...]) -> int:
     script = f"set -- {shlex.join(argv)}; {_WRAPPER}"  # as one word: to srun, a lone colon starts another step
     options = ["--job-name=daskslurm-exec", "--immediate=60"]
     srun = step.on_every_node(job, ["sh", "-c", script], options, overlap=True)
-    done = subprocess.run(srun, env=task.without_job(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(srun, env=step.variables(job), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
     encoded: dict[str, list[str]] = {node: [] for node in job.shares}
     for node, _, piece in (line.partition(" ") for line in done.stdout.splitlines()):
         encoded.get(node, []).append(piece)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from daskslurm.settings import kinds
+from daskslurm.settings import kinds, other_names
 from daskslurm.settings.options import OPTIONS, Option, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,3 +45,12 @@ def of(verb: str) -> list[str]:
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and value != ()}
+
+
+def unknown(error: click.NoSuchOption) -> str:
+    name = error.option_name
+    if equivalent := other_names.equivalent(name):
+        return f"there is no option {name}; {equivalent}"
+    if error.ctx and error.ctx.command.name == "submit":
+        return f"{error.format_message()} If it is sbatch's, pass it as --sbatch-arg={name}=VALUE."
+    return error.format_message()

@@ -12,6 +12,7 @@ def main() -> NoReturn:
         signals.hold_warnings()
     import click
 
+    from daskslurm.cli import flags
     from daskslurm.cli.group import daskslurm
     from daskslurm.errors import DaskSlurmError, Status
 
@@ -20,6 +21,9 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
+        status = Status.USAGE
+    except click.NoSuchOption as error:
+        click.echo(f"daskslurm: {flags.unknown(error)}", err=True)
         status = Status.USAGE
     except click.ClickException as error:
         click.echo(f"daskslurm: {error.format_message()}", err=True)

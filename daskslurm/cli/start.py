@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import socket
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from daskslurm import codec, text
 from daskslurm.auth import key
 from daskslurm.errors import DaskSlurmError, Status, UsageError
+from daskslurm.launcher import allocation, program
 from daskslurm.launcher.launcher import Launcher
 from daskslurm.process import uptime
 from daskslurm.report import conclusion, job_log
@@ -18,7 +18,7 @@ from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
 from daskslurm.rundir.records import Outcome, Purpose, Request
 from daskslurm.settings.options import Settings
-from daskslurm.slurm import commands, job, place, step, task
+from daskslurm.slurm import clusters, commands, job, nodes, place, step, task
 from daskslurm.slurm.place import Place
 
 _OUTSIDE_FIX = (
@@ -50,7 +50,13 @@ def _start(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Result:
         raise UsageError("this is not a Slurm allocation", _OUTSIDE_FIX)
     if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
         return Result()
-    request = dataclasses.replace(request, job=task.job_id(), restarts=task.restart_count(), login=task.submit_host())
+    request = dataclasses.replace(
+        request,
+        job=task.job_id(),
+        restarts=task.restart_count(),
+        login=task.submit_host(),
+        array_task=task.array_task(),
+    )
     alone_without_srun = where is Place.TERMINAL and len(task.step_nodes()) == 1 and not commands.available("srun")
     if where is Place.TASK or alone_without_srun:
         return _be_task(request, settings)
@@ -64,15 +70,6 @@ def _check(request: Request, settings: Settings) -> None:
     if (settings.min_nodes or 0) > len(request.nodes):
         cause = f"min-nodes is {settings.min_nodes}, but the job has {text.count(len(request.nodes), 'node')}"
         raise UsageError(cause, "lower --min-nodes")
-
-
-def _agent_program(run: RunDirectory, settings: Settings) -> list[str]:
-    argv = [sys.executable, "-P", "-m", "daskslurm.agent", str(run.path), str(settings.start_timeout)]
-    if settings.local:
-        argv.append("local")
-    if os.path.samestat(os.fstat(1), os.fstat(2)):
-        argv.append("merged")
-    return argv
 
 
 def _new_run(cluster: str, request: Request) -> RunDirectory:
@@ -101,38 +98,31 @@ def _launch_here(request: Request, settings: Settings) -> Result:
     )
     _check(request, settings)
     run = _new_run(paths.LOCAL, request)
-    return _launch(run, request, settings, _agent_program(run, settings), dict(os.environ))
+    return _launch(run, request, settings, program.agent(run, settings), dict(os.environ))
 
 
 def _launch_step(request: Request, settings: Settings, overlap: bool) -> Result:
-    held = job.running(request.job)
+    held = job.running(request.job, commands.PATIENCE, lambda: job_log.say("waiting for Slurm's controller"))
     if not held.shares:
         fix = "start one task per node yourself, as `srun daskslurm up`"
         raise DaskSlurmError(f"scontrol does not list the nodes of job {held.id}", fix)
-    request = dataclasses.replace(
-        request,
-        nodes=tuple(held.shares),
-        launcher=True,
-        job_start=held.start,
-        job_end=held.end,
-        restarts=held.restarts,
-        node_memory={name: share.memory for name, share in held.shares.items() if share.memory},
-        node_gpus={name: share.gpus for name, share in held.shares.items()},
-        job_variables=task.job_variables(),
-    )
+    request = allocation.described(request, held, nodes.describe(held.shares, held.cluster), os.environ)
     _check(request, settings)
-    run = _new_run(job.cluster_name(), request)
+    run = _new_run(clusters.current(), request)
     options = ["--job-name=daskslurm", "--input=0", step.UNBOUND]
     if settings.min_nodes:
         options.append("--no-kill")
     options += settings.srun_arg
-    argv = step.on_every_node(held, _agent_program(run, settings), options, overlap)
-    return _launch(run, request, settings, argv, task.without_job())
+    argv = step.on_every_node(held, program.agent(run, settings), options, overlap)
+    return _launch(run, request, settings, argv, step.variables(held))
 
 
 def _be_task(request: Request, settings: Settings) -> Result:
     from daskslurm.agent.task import follow, lead
 
+    if settings.python:
+        fix = f"leave srun out, or run `srun {settings.python} -m daskslurm up` without --python"
+        raise UsageError("--python cannot be used in a task of srun", fix)
     own = task.read_task()
     if own.local_id:  # the node's first task takes all of it, and warns if it cannot
         return Result()
@@ -142,8 +132,8 @@ def _be_task(request: Request, settings: Settings) -> Result:
     if own.node_id:
         result = uptime.run(follow(lambda: directory.announced(task.step_name()), own, settings.start_timeout))
         return Result(result.status, directory.announced(task.step_name()), result.outcome)
-    nodes = tuple(task.step_nodes())
-    request = dataclasses.replace(request, nodes=nodes, job_end=task.end_time(), job_cpus=task.job_cpus())
+    names = tuple(task.step_nodes())
+    request = dataclasses.replace(request, nodes=names, job_end=task.end_time(), job_cpus=task.job_cpus())
     run = _new_run(cluster, request)
     directory.announce(task.step_name(), run)
     try:

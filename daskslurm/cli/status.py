@@ -34,11 +34,13 @@ def command(job: str | None, as_json: bool) -> None:
         return
     known = lookup.everything()
     live = [one for one in known if one.live]
-    rows = [_describe(one) for one in live + [one for one in known if not one.live][: None if as_json else _MOST_ENDED]]
+    listed = live + [one for one in known if not one.live][: None if as_json else _MOST_ENDED]
+    rows = [_describe(one) for one in listed]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif rows:
-        output.table(("JOB", "STATE", "NODES", "WORKERS", "MODE", "TIME LEFT"), [_row(one) for one in rows])
+        cells = [_row(row | {"job": lookup.shown_id(one.job)}) for one, row in zip(listed, rows, strict=True)]
+        output.table(("JOB", "STATE", "NODES", "WORKERS", "MODE", "TIME LEFT"), cells)
     else:
         click.echo("You have no clusters. `daskslurm submit` starts one.")
 
@@ -64,6 +66,7 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
     running = entry and entry.end and found.live and found.state != lookup.PENDING
     return {
         "job": found.job.id,
+        "cluster": None if found.job.is_local else found.job.cluster,
         "state": state,
         "detail": str(problem) if problem else detail,
         "nodes": progress.nodes if progress else (entry.nodes or None) if entry else None,

@@ -25,16 +25,16 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
 
     \b
     Example:
-      daskslurm submit -N 4 -t 1:00:00 --exclusive --mem 0 -- python job.py
+      daskslurm submit -N 4 -t 1:00:00 --exclusive -- python job.py
     """
-    from daskslurm.jobs import submission
+    from daskslurm.jobs import lookup, submission, waiting
     from daskslurm.settings.resolve import resolve
     from daskslurm.slurm import commands, job
 
     given = flags.given(values)
     settings = resolve(given)
     if only_print:
-        click.echo(submission.script(given, settings, argv), nl=False)
+        click.echo(submission.script(given, settings, argv, to_keep=True), nl=False)
         return 0
     try:
         submitted = submission.submit(given, settings, argv)
@@ -42,16 +42,19 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
         click.echo(refusal.cause, err=True)
         return refusal.status
     if detach:
-        click.echo(submitted.job.id)
+        click.echo(lookup.shown_id(submitted.job))
         return 0
-    output.say(f"submitted job {submitted.job.id}")
+    elsewhere = "" if lookup.shown_id(submitted.job) == submitted.job.id else f" to cluster {submitted.job.cluster}"
+    output.say(f"submitted job {submitted.job.id}{elsewhere}")
     try:
         appends = "--open-mode=append" in submission.directives(settings)
         return _stream(submitted, appends) if argv or settings.dry_run else _greet(submitted)
     except KeyboardInterrupt:
-        job.cancel(submitted.job.id)
+        job.cancel(submitted.job.full_id)
         output.say(f"cancelled job {submitted.job.id}")
         raise
+    except commands.NoAnswer as error:
+        raise waiting.give_up_on(submitted.job, error) from None
 
 
 def _greet(submitted: "JobStatus") -> int:
@@ -75,7 +78,7 @@ def _stream(submitted: "JobStatus", appends: bool) -> int:
     from daskslurm.jobs import lookup, waiting
 
     job_id = submitted.job.id
-    log = JobLog(job_id, appends)
+    log = JobLog(submitted.job.full_id, appends)
     statuses = waiting.follow(submitted)
     with output.progress(f"job {job_id}") as show:
         for now in statuses:
@@ -86,7 +89,7 @@ def _stream(submitted: "JobStatus", appends: bool) -> int:
     while now.live:
         log.copy()
         now = next(statuses)
-    ended = waiting.until_released(job_id, _RELEASE_DEADLINE)
+    ended = waiting.until_released(submitted.job.full_id, _RELEASE_DEADLINE)
     log.finish()
     if now.outcome:
         return now.outcome.status

@@ -97,6 +97,13 @@ class RunCommand(Action):
     spill: str
 
 
+@dataclass(frozen=True)
+class SignalCommand(Action):
+    """Only if it handles the signal."""
+
+    number: int
+
+
 class StopCommand(Action):
     """Leads to `CommandStopped`, within seconds, even if there is no command."""
 

@@ -2,14 +2,19 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.head import handlers
 from daskslurm.process import uptime
+from daskslurm.process.background import in_thread
 from daskslurm.process.child import Child
 
 # Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
@@ -27,6 +32,13 @@ def check(argv: Sequence[str], search_path: str | None) -> None:
         raise DaskSlurmError(f"the command {name!r} cannot be executed", fix, status)
     fix = "check its spelling, and activate its environment before daskslurm starts"
     raise DaskSlurmError(f"the command {name!r} was not found", fix, Status.NOT_FOUND)
+
+
+def warnings(argv: Sequence[str]) -> list[str]:
+    program = os.path.basename(argv[0]) if argv else ""
+    if program != "srun" or re.search(r" (-n ?|--ntasks[= ])1 ", " ".join(argv)):
+        return []
+    return ["srun may start several copies of the command, each with a client of its own; for one, leave srun out"]
 
 
 class Command:
@@ -52,6 +64,14 @@ class Command:
         with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
             Path(f"/proc/{child.pid}/oom_score_adj").write_text("300")
         return await asyncio.shield(child.exited)
+
+    async def pass_on(self, number: int) -> None:
+        starting = self._starting
+        if not starting or not starting.done() or starting.exception() or starting.result().exited.done():
+            return
+        for process in await in_thread(lambda: handlers.find(starting.result().pid, number)):
+            with suppress(psutil.Error):
+                process.send_signal(number)
 
     async def stop(self) -> bool:
         """End it and whatever it left running. Returns whether it ignored SIGTERM."""

@@ -6,6 +6,7 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.head.script import Script
 from daskslurm.protocol.hellos import Hello
 from daskslurm.protocol.message import Message
+from daskslurm.slurm.job import JobView
 
 
 class Event:
@@ -105,15 +106,6 @@ class UnmanagedFound(Event):
 
 class Published(Event):
     pass
-
-
-@dataclass(frozen=True)
-class JobView:
-    length: float
-    seconds_left: float | None
-    running: bool = True
-    preempted: bool = False
-    timed_out: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.head import command, events, script
 from daskslurm.head.actions import Finish, Publish
+from daskslurm.process import program
 from daskslurm.process.background import in_thread, in_time
 from daskslurm.process.writer import STALL_DEADLINE, Writer
 from daskslurm.report import job_log
@@ -42,7 +43,7 @@ class Files:
                 scheduler_file.clear(Path(published))
                 if request.command:
                     command.check(request.command, settings.env.get("PATH"))
-            return script.import_paths(request.command, request.directory)
+            return program.import_paths(request.command, request.directory)
 
         import_paths = await self._records.run(check)
         collections: tuple[str, ...] = await in_time(

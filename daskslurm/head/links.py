@@ -9,10 +9,11 @@ from daskslurm.head.events import Event
 from daskslurm.process import uptime
 from daskslurm.process.writer import STALL_DEADLINE
 from daskslurm.protocol.hellos import AgentHello, Answer, Hello, LauncherHello, PulseHello
-from daskslurm.protocol.launcher import Leaving, OutputWritten
+from daskslurm.protocol.launcher import JobViewed, Leaving, OutputWritten, ViewJob
 from daskslurm.protocol.link import Link
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.session import Session, longest_silence
+from daskslurm.slurm.job import JobView
 
 
 class Links:
@@ -24,7 +25,8 @@ class Links:
         self._agents: dict[str, Session] = {}
         self._pulses: dict[str, Session] = {}
         self._visitors: dict[int, Link] = {}
-        self._visitor_numbers = itertools.count()
+        self._numbers = itertools.count()
+        self._questions: dict[int, asyncio.Future[JobView | None]] = {}
         self._output_written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def welcome(self, link: Link) -> None:
@@ -38,7 +40,7 @@ class Links:
         elif isinstance(hello, LauncherHello):
             await self._hear_launcher(hello, link)
         else:
-            self._visitors[visitor := next(self._visitor_numbers)] = link
+            self._visitors[visitor := next(self._numbers)] = link
             self._post(events.Visited(visitor, hello))
 
     async def _hear_agent(self, hello: AgentHello, link: Link) -> None:
@@ -68,6 +70,9 @@ class Links:
         async for message in self.launcher:
             if isinstance(message, OutputWritten):
                 self._output_written.set_result(None)
+            elif isinstance(message, JobViewed):
+                if message.question in self._questions:
+                    self._questions[message.question].set_result(message.view)
             else:
                 self._post(events.LauncherSaid(message))
         watching.cancel()
@@ -78,6 +83,14 @@ class Links:
         while not (launcher.broken and launcher.silence > longest_silence(self._node_timeout)):
             await asyncio.sleep(launcher.interval)
         launcher.abandon()
+
+    async def ask_launcher(self, job: str, deadline: float) -> JobView | None:
+        number = next(self._numbers)
+        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        self.tell_launcher(ViewJob(number, job, deadline))
+        await asyncio.wait([answer], timeout=deadline + 1)
+        del self._questions[number]
+        return answer.result() if answer.done() else None
 
     async def wait_for_output(self) -> None:
         """Until srun has written the command's output, or the launcher is no longer there to say so."""

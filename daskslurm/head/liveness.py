@@ -1,11 +1,12 @@
 """Whether each node's agent is there: joining, hanging up, falling silent and being signalled."""
 
+import math
 import signal
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.head import shutdown, time_limit, verdict
-from daskslurm.head.actions import AskSlurm, Send, Step
+from daskslurm.head.actions import AskSlurm, Send, SignalCommand, Step
 from daskslurm.head.state import Node, NodeState
 from daskslurm.process import signals
 from daskslurm.protocol import message
@@ -124,6 +125,10 @@ def job_signalled(step: Step, number: int) -> None:
     if number in signals.WARNINGS:
         allocation = state.allocations[state.request.job]
         time_limit.warn_for_good(step, allocation, f"{signal.Signals(number).name} was received")
+        # One signal to the job may reach the launcher and every agent.
+        if state.request.command and step.now - state.passed_on_at.get(number, -math.inf) >= _SIGNAL_SPREAD:
+            state.passed_on_at[number] = step.now
+            step.do(SignalCommand(number))
         return
     repeated = state.stop_signal_at is not None and step.now - state.stop_signal_at < _SIGNAL_SPREAD
     state.stop_signal_at = step.now

@@ -4,15 +4,13 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from daskslurm import codec
-from daskslurm.errors import DaskSlurmError
 from daskslurm.head import actions, events, step
 from daskslurm.head.actions import Action
 from daskslurm.head.command import Command
-from daskslurm.head.events import Event, JobView
+from daskslurm.head.events import Event
 from daskslurm.head.files import Files, local_ending_flag
 from daskslurm.head.links import Links
 from daskslurm.head.state import ClusterState
@@ -27,7 +25,7 @@ from daskslurm.rundir import paths
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.settings.options import Settings
-from daskslurm.slurm import gres, job
+from daskslurm.slurm import job, nodes
 
 _SLURM_DEADLINE, _SLURM_DEADLINE_AFTER_SIGTERM = 5.0, 2.0
 # For what is only good to have: a lost node's last lines, and our lines ahead of the command's.
@@ -130,12 +128,14 @@ class Head:
                 self._start(self._files.list_logs())
             case actions.Publish():
                 self._start(self._files.publish(action))
-            case actions.FindUnmanaged(nodes):
-                self._start(in_thread(lambda: events.UnmanagedFound(frozenset(gres.without_gpus(nodes)))))
+            case actions.FindUnmanaged(names):
+                self._start(in_thread(lambda: self._find_unmanaged(names)))
             case actions.AskSlurm():
                 self._start(self._ask_slurm(action))
             case actions.RunCommand():
                 self._start(self._run_command(action))
+            case actions.SignalCommand(number):
+                self._background.start(self._command.pass_on(number))
             case actions.StopCommand():
                 self._start(self._stop_command())
             case actions.Finish():
@@ -145,20 +145,18 @@ class Head:
 
     async def _ask_slurm(self, action: actions.AskSlurm) -> events.SlurmAnswered:
         deadline = _SLURM_DEADLINE_AFTER_SIGTERM if action.about_sigterm else _SLURM_DEADLINE
+        view = None
+        if self._settings.python and not self._settings.local:  # a container may have no Slurm commands
+            view = await self._links.ask_launcher(action.job, deadline)
+        elif not self._settings.local:
+            view = await in_time(lambda: job.view(action.job, deadline), deadline + 1, None)
+        return events.SlurmAnswered(action.job, view, action.about_sigterm)
 
-        def ask() -> JobView | None:
-            with suppress(DaskSlurmError):
-                if not self._settings.local and (seen := job.describe(action.job, deadline)):
-                    return JobView(
-                        length=(seen.end or 0) - (seen.start or self._request.created),
-                        seconds_left=seen.end - time.time() if seen.end else None,
-                        running=seen.state == "RUNNING",
-                        preempted=seen.preempted,
-                        timed_out=seen.state == "TIMEOUT" or seen.reason == "TimeLimit",
-                    )
-            return None
-
-        return events.SlurmAnswered(action.job, await in_time(ask, deadline + 1, None), action.about_sigterm)
+    def _find_unmanaged(self, names: tuple[str, ...]) -> events.UnmanagedFound:
+        known = (
+            self._request.nodes_without_gpus if self._request.launcher else nodes.without_gpus(nodes.describe(names))
+        )
+        return events.UnmanagedFound(frozenset(known))
 
     async def _run_command(self, action: actions.RunCommand) -> events.CommandEnded:
         environ = environment.for_command(

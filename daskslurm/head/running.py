@@ -1,5 +1,7 @@
 """A cluster that is ready: its command, its workers' restarts, and questions from outside."""
 
+import signal
+
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.head import time_limit, verdict
@@ -14,6 +16,7 @@ from daskslurm.report.ready import ready_lines
 
 _MOST_RESTART_LINES = 10
 _LOAD_DEADLINE = 2.0
+_THREADS_HINT = "a library may not be safe in several threads: NetCDF and HDF5 need --threads-per-worker 1"
 
 
 def begin(step: Step) -> None:
@@ -124,3 +127,13 @@ def worker_restarted(step: Step, node: str, message: WorkerRestarted) -> None:
         line += "; further restarts go to the node logs"
     if state.restarts <= _MOST_RESTART_LINES:
         step.say(line)
+    _hint_at_threads(step, node, message.death)
+
+
+def _hint_at_threads(step: Step, node: str, death: Death) -> None:
+    state = step.state
+    if death.exit_code not in (-signal.SIGSEGV, -signal.SIGBUS) or _THREADS_HINT in state.warnings:
+        return
+    if state.plan and any(worker.threads > 1 for worker in state.plan.nodes[node].workers):
+        state.warnings.append(_THREADS_HINT)
+        step.say(_THREADS_HINT)

@@ -1,10 +1,11 @@
 """What the command's script shows, unrun, of the modules that workers will need."""
 
 import ast
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from daskslurm.process import program
 
 # A worker imports one of these as soon as it gets a task of it.
 _COLLECTIONS = ("dask.array", "dask.bag", "dask.dataframe")
@@ -16,22 +17,9 @@ class Script:
     collections: tuple[str, ...] = ()
 
 
-def _find(command: Sequence[str], directory: str) -> str | None:
-    scripts = [word for word in command if word.endswith(".py")]
-    scripts += [word for word in command[:1] if "/" in word and "python" not in os.path.basename(word)]
-    files = (os.path.realpath(os.path.join(directory, script)) for script in scripts)
-    return next(filter(os.path.isfile, files), None)
-
-
-def import_paths(command: Sequence[str], directory: str) -> tuple[str, ...]:
-    """Where the command finds its own modules: beside its script, and in the working directory."""
-    file = _find(command, directory)
-    return tuple(dict.fromkeys([os.path.dirname(file) if file else directory, directory]))
-
-
 def collections(command: Sequence[str], directory: str) -> tuple[str, ...]:
     """Those of Dask's that the script imports at its top level. Python will say what is wrong with a broken one."""
-    file = _find(command, directory)
+    file = program.script_of(command, directory)
     if not file or not file.endswith(".py"):
         return ()
     try:

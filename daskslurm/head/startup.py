@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import running, verdict
+from daskslurm.head import command, running, verdict
 from daskslurm.head.actions import FindUnmanaged, Publish, Send, Step, Store
 from daskslurm.head.state import NodeState, Stage
 from daskslurm.plan import bandwidth, build, checks, describe, devices, network, proof
@@ -24,6 +24,7 @@ def advance(step: Step) -> None:
 
 
 def _gather(step: Step) -> None:
+    step.state.warnings += [*step.state.request.warnings, *command.warnings(step.state.request.command)]
     step.enter(Stage.GATHERING, {node.name for node in step.state.members() if not node.facts})
 
 

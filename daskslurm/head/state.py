@@ -132,6 +132,7 @@ class ClusterState:
     awaited: set[str] = field(default_factory=set)  # the stage ends when none is left
     verdict: Verdict = field(default_factory=Verdict)
     stop_signal_at: float | None = None
+    passed_on_at: dict[int, float] = field(default_factory=dict)  # when the command last got each warning signal
 
     # The start
     script: Script = Script()

@@ -6,8 +6,9 @@ from daskslurm import text
 from daskslurm.errors import Status
 from daskslurm.head import verdict
 from daskslurm.head.actions import AskSlurm, SetEnding, Step
-from daskslurm.head.events import JobView, SlurmAnswered
+from daskslurm.head.events import SlurmAnswered
 from daskslurm.head.state import Allocation, Ending
+from daskslurm.slurm.job import JobView
 
 # A limit may be shortened at any time, and nothing tells a job of that.
 _ASK_EVERY, _ASK_WHILE_WARNED = 45.0, 15.0

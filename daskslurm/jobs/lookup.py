@@ -1,7 +1,10 @@
 """The user's clusters, from the run records and from what Slurm says of their jobs."""
 
 import os
+import re
 import socket
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 from daskslurm import text
@@ -12,7 +15,7 @@ from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Purpose, Ready, Request
 from daskslurm.rundir.store import Unreadable
-from daskslurm.slurm import commands, queue, task
+from daskslurm.slurm import clusters, commands, queue, task
 from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.queue import Entry
 
@@ -20,6 +23,8 @@ PENDING, STARTING, RUNNING, SUSPENDED = "pending", "starting", "running", "suspe
 ENDED, FAILED, KILLED, UNREADABLE = "ended", "failed", "killed", "unreadable"
 # Between the controller's clock and a node's.
 _CLOCK_SKEW = 30.0
+# A job or a task of an array, and then perhaps a component, a step and a cluster.
+_SLURM_ID = re.compile(r"(\d+(?:_\d+)?)(?:\+\d+)?(?:\.(?:\d+|batch|extern|interactive))?(?:;(\w[\w.-]*))?")
 
 
 @dataclass(frozen=True)
@@ -98,18 +103,27 @@ def _may_live(job: JobDirectory, run: RunDirectory | None) -> bool:
     return bool(control.ask(run, Ping)) if run and run.read(Contact) else os.path.exists(f"/proc/{launcher}")
 
 
-def _clusters() -> list[str]:
-    return [slurm_job.cluster_name()] if commands.available("scontrol") else paths.cluster_names()
+def _queue(cluster: str) -> dict[str, Entry] | None:
+    """None for a cluster that cannot be asked from here. Some only share the home directory with this one."""
+    if not commands.available("squeue"):
+        return {}
+    if cluster == clusters.local():
+        return queue.mine()
+    try:
+        return queue.mine(cluster, once=True)
+    except commands.NoAnswer as error:
+        print(f"daskslurm: warning: the jobs of cluster {cluster} are left out: {error.cause}", file=sys.stderr)
+    except commands.Rejected:
+        pass
+    return None
 
 
-def everything() -> list[JobStatus]:
-    """Newest first. Removes records that are past their time."""
-    jobs = [job for name in _clusters() for job in JobDirectory.all(name)] if paths.cluster_names() else []
-    queued = queue.mine() if jobs and commands.available("squeue") else {}
-    jobs += JobDirectory.all(paths.LOCAL)
-    statuses = [
-        _tolerant_status(job, queued.get(job.id)) for job in sorted(jobs, key=JobDirectory.changed, reverse=True)
-    ]
+def _of_cluster(cluster: str) -> list[JobStatus]:
+    """Removes records that are past their time."""
+    jobs = JobDirectory.all(cluster)
+    if (queued := {} if cluster == paths.LOCAL else _queue(cluster)) is None:
+        return []
+    statuses = [_tolerant_status(job, queued.get(job.id)) for job in jobs]
     # A local cluster on another host cannot be seen from here, and may be alive.
     elsewhere = [
         one for one in statuses if one.job.is_local and one.state == KILLED and socket.gethostname() not in one.job.id
@@ -118,29 +132,90 @@ def everything() -> list[JobStatus]:
     return [one for one in statuses if one.job.path.exists()]
 
 
+def everything() -> list[JobStatus]:
+    """Newest first."""
+    statuses = [one for cluster in (*paths.cluster_names(), paths.LOCAL) for one in _of_cluster(cluster)]
+    return sorted(statuses, key=lambda one: one.job.changed(), reverse=True)
+
+
+def shown_id(job: JobDirectory) -> str:
+    """With its cluster only if that is another."""
+    return job.full_id if asks_slurm(job) and clusters.options(job.cluster) else job.id
+
+
+def is_id(name: str) -> bool:
+    return paths.is_job_id(name) or bool(_SLURM_ID.fullmatch(name))
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The job without its step, and its cluster if one is named."""
+    return (match[1], match[2] or "") if (match := _SLURM_ID.fullmatch(name)) else (name, "")
+
+
+def _usual_clusters() -> list[str]:
+    """Where a job may be that has left no record yet."""
+    if not commands.available("squeue"):
+        return []
+    named = clusters.asked_for().split(",")
+    return list(dict.fromkeys([*(name for name in named if name not in ("", "all")), clusters.current()]))
+
+
+def _array_task(name: str, named: str) -> JobStatus:
+    """Records go by a job's own id, which a task gets as it starts."""
+    for cluster in [named] if named else _usual_clusters():
+        if commands.available("squeue") and (entry := queue.array_task(name, cluster)):
+            if entry.state == "PENDING":
+                return JobStatus(JobDirectory.of(cluster, name), PENDING, entry)
+            return find(f"{entry.id};{cluster}")
+    jobs = [job for cluster in ([named] if named else paths.cluster_names()) for job in JobDirectory.all(cluster)]
+    for job in sorted(jobs, key=JobDirectory.changed, reverse=True):
+        with suppress(Unreadable):
+            request = run.read(Request) if (run := job.latest_run()) else None
+            if request and name in (request.array_task, task.array_task(request.job_variables)):
+                return find(job.full_id)
+    raise DaskSlurmError(f"Slurm knows no job {name}", "see `squeue --me --array` for your jobs")
+
+
 def find(job_id: str | int | None, ended_too: bool = False) -> JobStatus:
     """With no id: the one live cluster, or if `ended_too` and there is none, the latest."""
     if job_id is None:
         return _only(ended_too)
-    name = str(job_id)
-    if not paths.is_job_id(name):
+    name, named = _split(str(job_id))
+    if not is_id(name):
         raise UsageError(f"{name!r} is not a job id", "`daskslurm status` lists yours")
-    candidates = [JobDirectory.of(cluster, name) for cluster in (_clusters() if name.isdigit() else [paths.LOCAL])]
-    stored = [job for job in candidates if job.id in {one.id for one in JobDirectory.all(job.path.parent.name)}]
-    if not (job := next(iter(stored or candidates), None)) or not (stored or asks_slurm(job)):
+    if not paths.is_job_id(name):
+        return _array_task(name, named)
+    if found := _locate(name, named):
+        return status_of(*found)
+    if not name.isdigit() or not commands.available("squeue"):
         raise DaskSlurmError(f"there is no cluster {name} in {text.path(paths.home())}", "check DASKSLURM_HOME")
-    entry = queue.mine().get(name) if asks_slurm(job) else None
-    if not stored and not entry:
-        slurm_job.own(name)  # says whether it is unknown or another user's
-    return status_of(job, entry)
+    slurm_job.own(f"{name};{named}")  # says whether it is unknown or another user's
+    return status_of(JobDirectory.of(named or clusters.local(), name), None)
+
+
+def _locate(name: str, named: str) -> tuple[JobDirectory, Entry | None] | None:
+    """Two Slurm clusters may each have a job of this id. One in the queue comes first, then one with records."""
+    if not name.isdigit():
+        return next(((job, None) for job in JobDirectory.all(paths.LOCAL) if job.id == name), None)
+    stored = [job for cluster in paths.cluster_names() for job in JobDirectory.all(cluster) if job.id == name]
+    stored.sort(key=JobDirectory.changed, reverse=True)
+    found = []
+    for cluster in [named] if named else dict.fromkeys([*(job.cluster for job in stored), *_usual_clusters()]):
+        job = JobDirectory.of(cluster, name)
+        queued = queue.mine(cluster) if named and asks_slurm(job) else _queue(cluster)
+        if queued is not None and (name in queued or job in stored):
+            found.append((job, queued.get(name)))
+    if len(live := [job.full_id for job, entry in found if entry and job in stored]) > 1:
+        raise UsageError(f"you have a job {name} on {len(live)} Slurm clusters", f"name one, as in '{live[0]}'")
+    return min(found, key=lambda pair: pair[1] is None, default=None)
 
 
 def _only(ended_too: bool) -> JobStatus:
     known = everything()
     live = [one for one in known if one.live]
-    live = [one for one in live if one.job.id == task.job_id()] or live
+    live = [one for one in live if (one.job.id, one.job.cluster) == (task.job_id(), task.cluster_name())] or live
     if len(live) > 1:
-        names = ", ".join(text.few([one.job.id for one in live], 8))
+        names = ", ".join(text.few([shown_id(one.job) for one in live], 8))
         raise UsageError(f"you have {len(live)} live clusters: {names}", "name one by its job id")
     if not live and not (ended_too and known):
         raise DaskSlurmError("you have no live cluster", "start one with `daskslurm submit`")
@@ -149,7 +224,14 @@ def _only(ended_too: bool) -> JobStatus:
 
 def allocation(job_id: str | None) -> slurm_job.Job:
     """For verbs that need the job's nodes and not its cluster, which may have failed or not yet begun."""
-    name = job_id or task.job_id() or find(None).job.id
+    if not job_id and task.job_id():
+        return slurm_job.running(task.job_id())
+    name, named = _split(job_id or find(None).job.full_id)
+    if is_id(name) and not paths.is_job_id(name):
+        name, named = _split(_array_task(name, named).job.full_id)
+        if not name.isdigit():
+            raise DaskSlurmError(f"job {name} is still in the queue", "try again once it runs")
     if not name.isdigit():
         raise UsageError(f"{name!r} is not a Slurm job", "`daskslurm status` lists yours")
-    return slurm_job.running(name)
+    found = None if named else _locate(name, named)
+    return slurm_job.running(found[0].full_id if found else f"{name};{named}")

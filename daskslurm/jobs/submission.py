@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -14,13 +13,15 @@ from daskslurm.jobs.lookup import JobStatus
 from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.rundir.records import Submission
-from daskslurm.settings import kinds, secret_flags
+from daskslurm.settings import kinds, sbatch_forms, secret_flags
 from daskslurm.settings.options import OPTIONS, Settings, flag
-from daskslurm.slurm import batch, commands
+from daskslurm.slurm import batch, clusters, commands, nodes
 from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.queue import Entry
 
-_NOT_ONE_JOB_HERE = re.compile(r"-[MaW]|--(clusters?|array|wait|test-only)(=|$)")
+_NOT_ONE_JOB_HERE = re.compile(r"-[aW]|--(array|wait|test-only)(=|$)")
+# What picks Python and sets Dask up. A job that starts with a clean environment still gets these.
+_CARRIED = re.compile(r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|(PYTHON|DASK_|UCX_)\w+", re.ASCII)
 
 
 def directives(settings: Settings) -> list[str]:
@@ -30,10 +31,11 @@ def directives(settings: Settings) -> list[str]:
     implied = ["--requeue", "--open-mode=append"] if settings.max_requeues else []
     if settings.min_nodes:
         implied.append("--no-kill")
-    for argument in settings.sbatch_arg:
+    others = sbatch_forms.joined(settings.sbatch_arg)
+    for argument in others:
         if not argument.startswith("-"):
             raise UsageError(f"the sbatch argument {argument!r} is no option", "write it as --sbatch-arg=--name=value")
-    return [*asked, *implied, *settings.sbatch_arg]
+    return [*asked, *implied, *others]
 
 
 def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
@@ -53,19 +55,39 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
     return flags
 
 
-def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> str:
+def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str], to_keep: bool = False) -> str:
+    """A script that is printed to be kept holds this shell's variables only where it is known to need them."""
     if settings.local:
         raise UsageError("a submitted job cannot be local", "use `daskslurm up --local`")
-    argv = [sys.executable, "-P", "-m", "daskslurm", "up", *_flags(given, settings)]
+    argv = [_python(settings), "-P", "-m", "daskslurm", "up", *_flags(given, settings)]
     if command:
         argv += ["--", *command]
     home = {paths.HOME_VARIABLE: str(paths.home())} if paths.HOME_VARIABLE in os.environ else {}
-    lines = [*_exports(home), *settings.setup, *_exports(secret_flags.as_variables(given))]
+    carried = [] if to_keep and "SBATCH_EXPORT" not in os.environ else _carried()
+    lines = [*carried, *_exports(home), *settings.setup, *_exports(secret_flags.as_variables(given))]
     return batch.script(directives(settings), lines, argv)
 
 
+def _python(settings: Settings) -> str:
+    """This one, unless the nodes cannot run it."""
+    cluster = clusters.asked_for(directives(settings))
+    if "," in cluster or cluster == "all" or any(re.match("-p|--partition", word) for word in settings.sbatch_arg):
+        return sys.executable
+    theirs = nodes.foreign_architecture(settings.partition or os.environ.get("SBATCH_PARTITION"), cluster)
+    if theirs and not settings.setup:
+        cause = f"this Python is built for {os.uname().machine}, and the nodes are {theirs}"
+        raise UsageError(cause, f"make an environment for {theirs}, and pass --setup 'source ENV/bin/activate'")
+    return "python" if theirs else sys.executable
+
+
+def _carried() -> list[str]:
+    """A site's filter can set --export unseen, so the job finds out for itself."""
+    exports = _exports({name: value for name, value in os.environ.items() if _CARRIED.fullmatch(name)})
+    return ["if [[ ${SLURM_EXPORT_ENV-ALL} != ALL* ]]; then", *exports, "fi"] if exports else []
+
+
 def _exports(variables: Mapping[str, str]) -> list[str]:
-    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    return [f"export {name}={batch.shell_word(value)}" for name, value in variables.items()]
 
 
 def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> JobStatus:
@@ -73,16 +95,17 @@ def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str])
     for argument in filter(_NOT_ONE_JOB_HERE.match, settings.sbatch_arg):
         raise UsageError(f"a job submitted with {argument} cannot be followed", "use --print, and sbatch the script")
     commands.require("sbatch")
-    cluster = slurm_job.cluster_name()
-    lookup.everything()  # prunes, and fails before a job exists if the controller is away
+    here = clusters.local()  # fails before a job exists if the controller is away
+    lookup.everything()  # prunes
     submitted = batch.submit(content, directives(settings))
     if submitted.remarks:
         print(submitted.remarks, file=sys.stderr)
-    job = JobDirectory.of(cluster, submitted.job)
+    job_id, _, cluster = submitted.job.partition(";")
+    job = JobDirectory.of(cluster or here, job_id)
     try:
         job.create()
         job.write(Submission(time.time(), settings.mode))
     except BaseException:
-        slurm_job.cancel(job.id)
+        slurm_job.cancel(job.full_id)
         raise
     return JobStatus(job, lookup.PENDING, Entry(job.id, "PENDING", 0, None, None, "None"))

@@ -12,9 +12,9 @@ from daskslurm.jobs.lookup import JobStatus
 from daskslurm.protocol.hellos import Down
 from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures, tails
-from daskslurm.rundir import store
+from daskslurm.rundir import paths, store
 from daskslurm.rundir.records import Phase, Progress, Ready, Request
-from daskslurm.slurm import commands, queue
+from daskslurm.slurm import clusters, commands, queue
 from daskslurm.slurm import job as slurm_job
 
 _STOP_DEADLINE = 60.0
@@ -22,6 +22,12 @@ _STOP_DEADLINE = 60.0
 
 def follow(first: JobStatus) -> Iterator[JobStatus]:
     """Endless: callers bring the deadline, or stop when the job does."""
+    if not paths.is_job_id(first.job.id):  # a task of an array, which has no id of its own until it starts
+        for pause in store.pauses(first=0.5, longest=15):
+            yield first
+            time.sleep(pause)
+            if paths.is_job_id((first := lookup.find(first.job.full_id)).job.id):
+                break
     job, entry, run = first.job, first.entry, first.job.latest_run()
     questions = store.pauses(first=0.5, longest=15)
     answered = time.monotonic()
@@ -32,7 +38,7 @@ def follow(first: JobStatus) -> Iterator[JobStatus]:
         earlier, run = run, job.latest_run()
         if lookup.asks_slurm(job) and (time.monotonic() > next_question or run != earlier):
             try:
-                entry, answered = queue.mine().get(job.id), time.monotonic()
+                entry, answered = queue.mine(job.cluster, once=True).get(job.id), time.monotonic()
             except DaskSlurmError:
                 if time.monotonic() - answered > commands.PATIENCE:
                     raise
@@ -48,10 +54,16 @@ def describe(now: JobStatus) -> str:
         return f"in the queue{reason}{expected}"
     if now.state == lookup.SUSPENDED:
         return "suspended by Slurm"
+    if _is_booting(now):
+        return "its nodes are booting"
     if not (progress := now.run.read(Progress) if now.run else None):
         return "starting"
     workers = f", {progress.workers} of {progress.expected_workers} workers" if progress.expected_workers else ""
     return f"{progress.phase}: {progress.nodes} of {progress.expected_nodes} nodes{workers}"
+
+
+def _is_booting(now: JobStatus) -> bool:
+    return bool(now.entry and now.entry.state == "CONFIGURING" and not now.run)
 
 
 def why_gone(now: JobStatus) -> DaskSlurmError:
@@ -59,7 +71,7 @@ def why_gone(now: JobStatus) -> DaskSlurmError:
         return now.problem
     if now.run and now.outcome:
         return failures.as_error(now.outcome, now.run)
-    job = slurm_job.describe(now.job.id) if lookup.asks_slurm(now.job) else None
+    job = commands.retried(lambda: slurm_job.describe(now.job.full_id)) if lookup.asks_slurm(now.job) else None
     cause = f"job {now.job.id} has ended" + (f" ({job.state})" if job else "")
     cause += ", and its cluster was killed" if now.run else " without starting a cluster"
     if not (job and job.output and (last := tails.of_file(Path(job.output)))):
@@ -90,15 +102,31 @@ def until_ready(
     raise DaskSlurmError(cause, "allow a longer time-out", Status.NOT_READY)
 
 
+def scancel_line(job: paths.JobDirectory) -> str:
+    return " ".join(["scancel", *(clusters.address(job.full_id) if lookup.asks_slurm(job) else [job.id])])
+
+
+def give_up_on(job: paths.JobDirectory, error: DaskSlurmError) -> DaskSlurmError:
+    """A job that its submitter has lost track of must not run on unseen."""
+    try:
+        slurm_job.cancel(job.full_id)
+    except DaskSlurmError:
+        return DaskSlurmError(f"lost track of job {job.id}: {error.cause}", f"`{scancel_line(job)}` ends it")
+    return DaskSlurmError(f"lost track of job {job.id}, and cancelled it: {error.cause}", "submit it again")
+
+
 def stop(now: JobStatus) -> str:
     """Stop a live cluster, and say what was done."""
     job = now.job
     if now.state == lookup.PENDING:
-        slurm_job.cancel(job.id)
+        slurm_job.cancel(job.full_id)
         return f"job {job.id} was still in the queue, and is cancelled"
+    if _is_booting(now):
+        slurm_job.cancel(job.full_id)
+        return f"job {job.id} was still waiting for its nodes to boot, and is cancelled"
     if now.state == lookup.SUSPENDED:
         raise DaskSlurmError(
-            f"job {job.id} is suspended, so its cluster cannot stop", f"`scancel {job.id}` ends the job"
+            f"job {job.id} is suspended, so its cluster cannot stop", f"`{scancel_line(job)}` ends the job"
         )
     request = now.run.read(Request) if now.run else None
     outage = longest_silence(request.settings["node_timeout"]) if request else 0  # the head waits for such a node
@@ -112,7 +140,7 @@ def stop(now: JobStatus) -> str:
         if not asked and now.state == lookup.RUNNING and not lookup.status_of(job, now.entry).outcome:
             break
     problem = "did not stop in time" if asked else "does not answer from this host"
-    raise DaskSlurmError(f"the cluster of job {job.id} {problem}", f"`scancel {job.id}` ends the whole job")
+    raise DaskSlurmError(f"the cluster of job {job.id} {problem}", f"`{scancel_line(job)}` ends the whole job")
 
 
 def until_released(job_id: str, timeout: float) -> slurm_job.Job | None:

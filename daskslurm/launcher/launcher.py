@@ -10,19 +10,28 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.launcher import suspension
 from daskslurm.launcher.srun import Srun
-from daskslurm.process import signals
+from daskslurm.process import signals, uptime
 from daskslurm.process.background import Background, in_time
 from daskslurm.process.writer import STALL_DEADLINE
 from daskslurm.protocol import joining
 from daskslurm.protocol.hellos import LauncherHello
-from daskslurm.protocol.launcher import Finished, LauncherSignalled, Leaving, OutputWritten, Stopping, TasksEnded
+from daskslurm.protocol.launcher import (
+    Finished,
+    JobViewed,
+    LauncherSignalled,
+    Leaving,
+    OutputWritten,
+    Stopping,
+    TasksEnded,
+    ViewJob,
+)
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.session import Session, longest_silence
 from daskslurm.report import conclusion, deaths, job_log
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Failure, Outcome, Phase, Request
 from daskslurm.settings.options import Settings
-from daskslurm.slurm import place
+from daskslurm.slurm import commands, job, place
 from daskslurm.slurm.step import TaskEnd
 
 # The command and the workers each get their time before the head gives its outcome.
@@ -30,6 +39,7 @@ _STOP_DEADLINE = 25.0
 # How long srun gets to end by itself. Without a head, agents first have to notice that.
 _LINGER, _LINGER_WITHOUT_HEAD = 1.0, 6.0
 _LINK_DEADLINE = 2.0
+_RETRY_PAUSE = 3.0
 _MOMENT = 0.3  # for another source to tell more of the same fault
 
 
@@ -57,25 +67,42 @@ class Launcher:
 
     async def launch(self, argv: Sequence[str], environ: dict[str, str]) -> Outcome:
         signals.deliver_to(self._signalled)
-        await self._srun.start(argv, environ)
-        exited = self._srun.child.exited
         hearing = self._background.start(self._hear_head())
-        self._background.start(self._expect_head())
-        either: list[asyncio.Future[Any]] = [exited, self._result]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        await self._run_step(argv, environ)
+        exited = self._srun.child.exited
         if not self._result.done():
             await asyncio.wait([self._result], timeout=_MOMENT if self._head else 0)
             await self._srun.catch_up()
             self._blame_head(self._why_srun_ended(exited.result()))
         outcome = await self._outcome(self._result.result())
         if self._from_head:
-            either = [exited, hearing]
+            either: list[asyncio.Future[Any]] = [exited, hearing]
             await asyncio.wait(
                 either, timeout=conclusion.CLEAN_UP_DEADLINE + STALL_DEADLINE, return_when=asyncio.FIRST_COMPLETED
             )
         await self._srun.end(_LINGER_WITHOUT_HEAD if self._contact and not self._from_head else _LINGER)
         self._background.cancel()
         return outcome
+
+    async def _run_step(self, argv: Sequence[str], environ: dict[str, str]) -> None:
+        """Until srun ends or the result is known. An srun that found no controller has started nothing."""
+        give_up = uptime.now() + commands.PATIENCE
+        while True:
+            self._srun.folds_lines = bool(self._settings.python)
+            await self._srun.start(argv, environ)
+            expecting = self._background.start(self._expect_head())
+            either: list[asyncio.Future[Any]] = [self._srun.child.exited, self._result]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if self._result.done() or self._contact or uptime.now() > give_up:
+                return
+            await self._srun.catch_up()
+            if not self._srun.found_no_controller:
+                return
+            expecting.cancel()
+            await asyncio.wait([self._result], timeout=_RETRY_PAUSE)
+            if self._result.done():
+                return
+            self._srun = Srun(self._tasks_ended, relays_output=True)
 
     async def _outcome(self, result: Outcome | DaskSlurmError) -> Outcome:
         record: Callable[[], Outcome]
@@ -110,7 +137,7 @@ class Launcher:
             self._unsent.append(message)
 
     async def _open_session(self, run: RunDirectory, contact: Contact, deadline: float) -> Session:
-        self._contact = contact
+        self._contact, self._srun.folds_lines = contact, False
         caller = joining.Caller(contact.addresses, contact.port, self._key, joining.hello(LauncherHello, run))
         return await caller.open_session(self._settings.node_timeout, deadline)
 
@@ -129,12 +156,18 @@ class Launcher:
                 self._settle(message.outcome)
             elif isinstance(message, Stopping):
                 self._background.start(self._expect_outcome())
+            elif isinstance(message, ViewJob):
+                self._background.start(self._view_job(message))
             elif isinstance(message, Leaving):
                 await self._srun.written()
                 head.send(OutputWritten())
         if not self._result.done():
             await asyncio.sleep(_MOMENT)  # srun may yet say how it died
             raise deaths.agent_ended(self._ended.get(self._head_name, TaskEnd("its link closed")), joined=True)
+
+    async def _view_job(self, asked: ViewJob) -> None:
+        view = await in_time(lambda: job.view(asked.job, asked.deadline), asked.deadline + 1, None)
+        self._tell(JobViewed(asked.question, view))
 
     async def _sit_out_suspension(self, seconds: float, still_needed: Callable[[], bool] = lambda: True) -> None:
         if self._outlasts_suspension:
@@ -188,15 +221,19 @@ class Launcher:
         self._ended |= dict.fromkeys(nodes, end)
         self._tell(TasksEnded(tuple(nodes), end))
         if self._head_name in nodes:
-            error = deaths.agent_ended(end, joined=bool(self._head))
-            asyncio.get_running_loop().call_later(_MOMENT, self._blame_head, error)
+            asyncio.get_running_loop().call_later(_MOMENT, lambda: self._blame_head(self._head_ended(end)))
+
+    def _head_ended(self, end: TaskEnd) -> DaskSlurmError:
+        if self._settings.python and not self._contact:
+            return deaths.python_failed(end, self._srun.last_relayed)
+        return deaths.agent_ended(end, joined=bool(self._head))
 
     def _why_srun_ended(self, code: int) -> DaskSlurmError:
         if self._head_name in self._ended:
-            return deaths.agent_ended(self._ended[self._head_name], joined=bool(self._head))
+            return self._head_ended(self._ended[self._head_name])
         if self._settings.local:
             end = TaskEnd(f"Exited with exit code {code}", code) if code >= 0 else TaskEnd("Killed")
-            return deaths.agent_ended(end, joined=bool(self._head))
+            return self._head_ended(end)
         if self._head:
             cause = f"srun {text.ending(code)}, and the agents with it"
             return DaskSlurmError(cause, "use scancel or `daskslurm down` to stop a job", Status.DIED)

@@ -12,7 +12,7 @@ from daskslurm.process import uptime
 from daskslurm.process.child import Child
 from daskslurm.process.writer import STALL_DEADLINE, Pipe
 from daskslurm.report import job_log
-from daskslurm.slurm import step
+from daskslurm.slurm import commands, step
 from daskslurm.slurm.step import TaskEnd
 
 _PREFIX = b"srun: "
@@ -22,11 +22,15 @@ _PATIENCE_WHEN_STOPPED = 2.0
 class Srun:
     def __init__(self, on_tasks_ended: Callable[[list[str], TaskEnd], None], relays_output: bool) -> None:
         self.last_said = ""
+        self.last_relayed = ""
+        self.folds_lines = False  # while every node may be saying the same of a Python that does not start
+        self.found_no_controller = False
         self.muted = False  # once the outcome is known, srun's remarks would only stand after the cause
         self.child: Child
         self._on_tasks_ended = on_tasks_ended
         self._loop = asyncio.get_running_loop()
         self._unfinished = b""
+        self._seen: set[bytes] = set()
         self._relays_output = relays_output
         self._patience = STALL_DEADLINE
         self._errors = Pipe(self._relay, job_log.wait_for_room)
@@ -85,7 +89,15 @@ class Srun:
                 self._unfinished = line
             elif not (line.startswith(_PREFIX) and self._understand(line.decode(errors="replace").strip())):
                 kept.append(line)
-        job_log.write_bytes(b"".join(kept))
+        job_log.write_bytes(b"".join([line for line in kept if not self.folds_lines or self._is_new(line)]))
+
+    def _is_new(self, line: bytes) -> bool:
+        if line in self._seen:
+            return False
+        self._seen.add(line)
+        if line.strip() and not line.startswith(_PREFIX):
+            self.last_relayed = line.decode(errors="replace").strip()
+        return True
 
     def _understand(self, line: str) -> bool:
         """Returns whether the user can do without it."""
@@ -95,5 +107,6 @@ class Srun:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._on_tasks_ended, *ended)
             return True
+        self.found_no_controller |= commands.tells_of_no_answer(line)
         self.last_said = line.removeprefix(_PREFIX.decode())
         return self.muted

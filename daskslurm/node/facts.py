@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,12 @@ from daskslurm.node.software import Ucx
 from daskslurm.node.spill import Disk
 from daskslurm.settings.options import Settings
 
+THREAD_CAPS = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"),
+)
 TELLING_VARIABLES = (
+    *THREAD_CAPS,
     *("UCX_", "UCXPY_", "DASK_UCX__", "DASK_DISTRIBUTED__UCX__", "DASK_RMM__"),
     *("LD_LIBRARY_PATH", "CUDA_DEVICE_ORDER", "PYTHONHASHSEED", "CUDF_SPILL"),
 )
@@ -29,6 +35,8 @@ class Grant:
     memory: int | None = None
     gpus: int | None = None
     tasks: int = 1
+    most_cpus: int | None = None  # if the job wants fewer threads of each core than it holds
+    fraction: float = 1  # of the memory, where the batch system does not track it
 
 
 @dataclass(frozen=True)
@@ -82,8 +90,8 @@ def gather(
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return NodeFacts(
         name=name,
-        cpus=_cpus(grant),
-        memory=_memory(grant),
+        cpus=min(_cpus(grant), grant.most_cpus or sys.maxsize),
+        memory=int(_memory(grant) * grant.fraction),
         grant=grant,
         gpus=found.gpus,
         gpu_problem=found.problem,

@@ -1,6 +1,7 @@
 """Where workers spill: a private directory, on node-local disk if there is any."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -10,7 +11,10 @@ from pathlib import Path
 from daskslurm.node import sysfs
 
 _MEMORY = ("tmpfs", "ramfs", "rootfs")
-_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "dvs", "9p", "fuse.")
+_NETWORK = (
+    *("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "dvs", "9p", "fuse."),
+    *("afs", "auristorfs", "virtiofs"),
+)
 _VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR")
 _USUAL = ("/tmp", "/local", "/scratch/local", "/var/tmp")
 LOW_SPACE = 16 * 2**20
@@ -35,7 +39,13 @@ def find_disk(wanted: str | None, environ: Mapping[str, str] = os.environ) -> Di
         return _describe(os.path.expandvars(wanted))
     paths = [environ[name] for name in _VARIABLES if environ.get(name)] + list(_USUAL)
     disks = [_describe(path) for path in paths if os.path.isdir(path)] or [_describe("/tmp")]
+    if (best := _best(disks)).kind != "memory":
+        return best
     # Spilling to memory frees none, so even the network is better.
+    return _best([best, *(_describe(path) for path in (environ.get("SCRATCH", ""), ".") if os.path.isdir(path))])
+
+
+def _best(disks: list[Disk]) -> Disk:
     order = ("local", "network", "memory")
     return min(disks, key=lambda disk: (not disk.writable, disk.free < LOW_SPACE, order.index(disk.kind)))
 
@@ -45,13 +55,26 @@ def _describe(path: str) -> Disk:
     existing = next(place for place in (resolved, *resolved.parents) if os.path.exists(place))
     if "$" in path or not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         return Disk(path, writable=False)
-    filesystem, depth = "", 0
-    for line in sysfs.read(Path("/proc/self/mounts")).splitlines():
-        _, point, kind, *_ = line.split()
-        mount = Path(point.replace("\\040", " "))
-        if existing.is_relative_to(mount) and len(mount.parts) >= depth:
-            filesystem, depth = kind, len(mount.parts)
+    filesystem = filesystem_of(existing, sysfs.read(Path("/proc/self/mounts")))
     return Disk(os.path.abspath(path), filesystem, shutil.disk_usage(existing).free)
+
+
+def filesystem_of(path: Path, mounts: str) -> str:
+    """For an overlay, that of the directory which takes its writes, if that is in view."""
+    filesystem, options = _mount_of(path, mounts)
+    if filesystem == "overlay" and (upper := re.search(r"\bupperdir=([^,]+)", options)):
+        return _mount_of(Path(upper[1]), mounts)[0]
+    return filesystem
+
+
+def _mount_of(path: Path, mounts: str) -> tuple[str, str]:
+    found, depth = ("", ""), 0
+    for line in mounts.splitlines():
+        _, point, kind, options, *_ = line.split()
+        mount = Path(point.replace("\\040", " "))
+        if path.is_relative_to(mount) and len(mount.parts) >= depth:
+            found, depth = (kind, options), len(mount.parts)
+    return found
 
 
 def create(parent: str, job: str) -> str:

@@ -1,18 +1,15 @@
 """Facts and settings in, a plan out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from daskslurm import text
 from daskslurm.node.facts import NodeFacts
-from daskslurm.plan import checks, devices, modes, sizing
+from daskslurm.plan import checks, devices, modes, sizing, threads
 from daskslurm.plan.model import NodePlan, Plan, Role, Shared, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
 
-THREAD_CAPS = (
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
-    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"),
-)
+_NO_SPILLING = Role(config={"distributed.worker.memory.target": False, "distributed.worker.memory.spill": False})
 # Dask takes source as a preload. Under security none the command may run in a Python that has Dask alone.
 _PATIENT_UCX = "try: from daskslurm.runtime.comm_ucx import dask_setup\nexcept ImportError: pass"
 
@@ -25,7 +22,7 @@ def make_plan(
     for_each(nodes, lambda node: checks.check_node(node, nodes, settings))
     mode, reason = modes.choose(nodes, settings)
     shapes = for_each(nodes, lambda node: sizing.shape_workers(node, settings, node is head, mode.ucx))
-    outward = published(head, network, settings.local)
+    outward = for_each([head], lambda _: published(head, network, settings.local, settings.public_interface))[head.name]
     everyone = Role(settings.env, settings.set)
     for_workers = Role(settings.worker_env, settings.worker_set, settings.worker_option)
     for_scheduler = Role(settings.scheduler_env, settings.scheduler_set, settings.scheduler_option)
@@ -38,6 +35,8 @@ def make_plan(
     def plan_node(node: NodeFacts) -> NodePlan:
         member = network.members[node.name]
         base = _process_env(node, head, shapes[node.name])
+        if checks.cannot_spill(node, settings):
+            base = _layer(base, _NO_SPILLING)
         return NodePlan(
             name=node.name,
             address=member.address,
@@ -70,14 +69,13 @@ def make_plan(
         scheduler_role=role(head, scheduler, for_scheduler, sizing.scheduler_pool(head, settings, mode.ucx)),
         command_role=command,
         scheduler_alone=any(users.env or users.config for users in (for_workers, for_scheduler)),
-        warnings=_warnings(nodes, mode, settings),
+        warnings=_warnings(nodes, shapes, mode, settings),
     )
 
 
 def _process_env(node: NodeFacts, head: NodeFacts, workers: Sequence[WorkerShape]) -> Role:
     """What Dask's nanny would set, had the libraries not been loaded before the fork."""
-    cap = max(1, node.cpus // sum(worker.threads for worker in workers))
-    env = dict.fromkeys(THREAD_CAPS, str(cap))
+    env = threads.caps(node, workers)
     # An idle OpenBLAS thread spins for 2**28 cycles, a tenth of a second, from the import on. This is the exponent.
     env["OPENBLAS_THREAD_TIMEOUT"] = "20"
     # Workers must hash text alike, or shuffles lose rows.
@@ -102,8 +100,11 @@ def _with_client_preload(role: Role, module: str) -> Role:
     return _layer(role, Role(config=config))
 
 
-def _warnings(nodes: Sequence[NodeFacts], mode: modes.Mode, settings: Settings) -> tuple[str, ...]:
+def _warnings(
+    nodes: Sequence[NodeFacts], shapes: Mapping[str, Sequence[WorkerShape]], mode: modes.Mode, settings: Settings
+) -> tuple[str, ...]:
     found = [(node.name, warning) for node in nodes for warning in checks.warnings(node, mode, settings)]
+    found += [(node.name, line) for node in nodes for line in threads.warnings(node, shapes[node.name], settings)]
     lines = [f"{hosts}: {warning}" for hosts, warning in text.fold(found)]
     if settings.security == "none":
         lines.insert(0, "security is none: any account that reaches these nodes can run code as you")

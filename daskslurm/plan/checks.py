@@ -32,10 +32,17 @@ def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings) 
     devices.check(node, nodes, settings)
 
 
+def cannot_spill(node: NodeFacts, settings: Settings) -> bool:
+    """Files in memory count against the job's limit, and no worker's monitor sees them."""
+    return node.disk.kind == "memory" and not settings.local_directory
+
+
 def warnings(node: NodeFacts, mode: Mode, settings: Settings) -> Iterator[str]:
     yield from devices.warnings(node, settings, mode.ucx)
     yield from _out_of_reach(node, settings)
-    if node.disk.kind != "local":
+    if cannot_spill(node, settings):
+        yield "spilling is off, as no disk was found; pass a --local-directory, such as one in your scratch space"
+    elif node.disk.kind != "local":
         effect = "frees no memory" if node.disk.kind == "memory" else "is slow"
         where = f"{node.disk.path} is on {node.disk.filesystem}"
         yield f"{where}, so spilling {effect}; pass a --local-directory on node-local disk"

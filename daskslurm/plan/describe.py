@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from daskslurm import text
 from daskslurm.node.facts import TELLING_VARIABLES
-from daskslurm.plan.build import THREAD_CAPS
 from daskslurm.plan.model import NodePlan, Plan, Role
 from daskslurm.settings import kinds
 from daskslurm.settings.options import OPTIONS, Settings
@@ -20,7 +19,8 @@ def _span(values: list[int], show: Callable[[int], str] = text.size) -> str:
 
 def workers(node: NodePlan) -> str:
     threads = _span([worker.threads for worker in node.workers], str)
-    each = [f"{threads} thread{'s' * (threads != '1')}", _span([worker.memory for worker in node.workers])]
+    limits = [worker.memory for worker in node.workers]
+    each = ["1 thread" if threads == "1" else f"{threads} threads", _span(limits) if any(limits) else "no memory limit"]
     gpus = [worker.gpu for worker in node.workers if worker.gpu]
     if gpus and gpus[0].plain:
         return f"{text.count(len(gpus), 'plain GPU worker')} ({', '.join(each)})"
@@ -78,7 +78,7 @@ def roles(plan: Plan, settings: Settings) -> Iterator[str]:
 def _role(role: Role, given: set[str]) -> Iterator[str]:
     """A job log is often readable by others, so what the user gave is left out, but for Dask's own numbers."""
     for name, value in sorted(role.env.items()):
-        hidden = name in given and not name.startswith((*TELLING_VARIABLES, *THREAD_CAPS))
+        hidden = name in given and not name.startswith(TELLING_VARIABLES)
         yield f"  env     {name}={_HIDDEN if hidden else value}"
     for label, values in (("set", role.config), ("option", role.options)):
         for key, setting in sorted(values.items()):

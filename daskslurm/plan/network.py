@@ -107,8 +107,14 @@ def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], force
     return max(options, key=_rank) if forced else None
 
 
-def published(head: NodeFacts, network: Network, local: bool) -> Interface:
+def published(head: NodeFacts, network: Network, local: bool, wanted: str | None = None) -> Interface:
     """Where login nodes are most likely to reach: at the host name's address, else off the fast network."""
+    if wanted:
+        if chosen := [one for one in head.interfaces if _matches(one, wanted)]:
+            return chosen[0]
+        present = ", ".join(f"{one.name} ({one.subnet})" for one in head.interfaces)
+        cause = f"no interface {wanted} with an address; this node has {present}"
+        raise DaskSlurmError(cause, "leave out --public-interface, or pass one of those names or subnets")
     if local:
         return network.head
     outward = [one for one in head.interfaces if one.leads_out]

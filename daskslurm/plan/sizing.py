@@ -33,12 +33,13 @@ def _reserved_cpus(total: int, is_head: bool) -> int:
 def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool) -> tuple[WorkerShape, ...]:
     memory = node.memory - reserved_memory(node.memory, is_head)
     threads = _gpu_threads(node, settings) if node.gpus else _cpu_threads(node, settings, is_head, memory)
-    count = len(threads)
-    if settings.memory_limit and settings.memory_limit * count > node.memory:
-        asked = f"{text.count(count, 'worker')} of {text.size(settings.memory_limit)}"
+    count, limit = len(threads), _memory_limit(node, settings)
+    # Where Slurm does not track memory, the job's share is only our guess.
+    if limit and limit * count > node.memory / node.grant.fraction:
+        asked = f"{text.count(count, 'worker')} of {text.size(limit)}"
         cause = f"{asked} would not fit in the job's {text.size(node.memory)} on this node"
         raise DaskSlurmError(cause, "lower --memory-limit, or ask Slurm for more with --mem")
-    if not settings.memory_limit and memory < count * _SMALLEST_WORKER:
+    if limit is None and memory < count * _SMALLEST_WORKER:
         cause = f"the job's {text.size(node.memory)} on this node is too little for {text.count(count, 'worker')}"
         raise DaskSlurmError(cause, "ask Slurm for more with --mem, or lower --workers-per-node")
     # Memory follows threads, as far as each worker keeps what it needs to run at all.
@@ -47,11 +48,17 @@ def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool)
         WorkerShape(
             name=f"{node.name}-{index}",
             threads=own,
-            memory=settings.memory_limit or _SMALLEST_WORKER + spare * own // sum(threads),
+            memory=_SMALLEST_WORKER + spare * own // sum(threads) if limit is None else limit,
             gpu=_shape_gpu(node, index, settings, is_head, ucx) if node.gpus else None,
         )
         for index, own in enumerate(threads)
     )
+
+
+def _memory_limit(node: NodeFacts, settings: Settings) -> int | None:
+    """In bytes; 0 is no limit, and None leaves it to us."""
+    limit = settings.memory_limit
+    return None if limit is None else int(limit * node.memory if limit <= 1 else limit)
 
 
 def _cpu_threads(node: NodeFacts, settings: Settings, is_head: bool, memory: int) -> list[int]:
@@ -62,7 +69,7 @@ def _cpu_threads(node: NodeFacts, settings: Settings, is_head: bool, memory: int
         # Processes escape the GIL, and threads share data. Few threads each serve most work well.
         usual = 1 if node.cpus <= 8 else 2 if node.cpus <= 16 else 4
         by_cpus = cpus // each if each else math.ceil(cpus / usual)
-        count = max(1, min(by_cpus, memory // (settings.memory_limit or _COMFORTABLE_WORKER)))
+        count = max(1, min(by_cpus, memory // (_memory_limit(node, settings) or _COMFORTABLE_WORKER)))
     if each:
         return [each] * count
     base, extra = divmod(max(cpus, count), count)

@@ -13,6 +13,7 @@ from daskslurm.rundir import paths
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Request
 from daskslurm.settings import kinds, limits, sources
+from daskslurm.slurm import task
 
 # How Dask hands config to a child process. Unlike DASK_A__B it keeps letter case and types.
 _INHERITED = "DASK_INTERNAL_INHERIT_CONFIG"
@@ -31,7 +32,18 @@ def for_role(role: Role, run: RunDirectory, request: Request, defaults: Mapping[
         if not (name.startswith("DASK_") and sources.variable_key(name) in beaten)
     }
     ours = {paths.HOME_VARIABLE: str(paths.home()), paths.RUN_VARIABLE: str(run.path)}
-    return environ | config_variables(kinds.flatten(earlier) | config) | ours | role.env
+    if not request.settings.get("local"):  # the agents hold all of the job, so any other srun would wait for ever
+        ours["SLURM_OVERLAP"] = "1"
+    return environ | config_variables(_without_empty_sections(kinds.flatten(earlier) | config)) | ours | role.env
+
+
+def _without_empty_sections(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Dask cannot set a key under a section that is None."""
+    keys = [sources.canonical(key).split(".") for key in config]
+    sections = {".".join(parts[:depth]) for parts in keys for depth in range(1, len(parts))}
+    return {
+        key: value for key, value in config.items() if value not in (None, {}) or sources.canonical(key) not in sections
+    }
 
 
 def config_variables(config: Mapping[str, Any]) -> dict[str, str]:
@@ -55,4 +67,7 @@ def config_variables(config: Mapping[str, Any]) -> dict[str, str]:
 
 def for_command(role: Role, run: RunDirectory, request: Request, scheduler: str, link: str) -> dict[str, str]:
     config = {"scheduler-address": scheduler, "distributed.dashboard.link": link.replace("{", "{{").replace("}", "}}")}
-    return for_role(role, run, request, config) | {"DASK_SCHEDULER_ADDRESS": scheduler}
+    environ = for_role(role, run, request, config)
+    if request.shell_variables:
+        environ = task.as_in_shell(environ, request.shell_variables) | {"SLURM_OVERLAP": "1"} | role.env
+    return environ | {"DASK_SCHEDULER_ADDRESS": scheduler}

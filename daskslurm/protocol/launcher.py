@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from daskslurm.protocol.message import Message
 from daskslurm.rundir.records import Outcome
+from daskslurm.slurm.job import JobView
 from daskslurm.slurm.step import TaskEnd
 
 # Launcher to head
@@ -27,7 +28,22 @@ class OutputWritten(Message, kind="output-written"):
     """The answer to `Leaving`: nothing holds srun's output up."""
 
 
+@dataclass(frozen=True)
+class JobViewed(Message, kind="job-viewed"):
+    question: int
+    view: JobView | None
+
+
 # Head to launcher
+
+
+@dataclass(frozen=True)
+class ViewJob(Message, kind="view-job"):
+    """Ask Slurm about the job's clock. Leads to `JobViewed`."""
+
+    question: int
+    job: str
+    deadline: float
 
 
 @dataclass(frozen=True)

@@ -50,3 +50,9 @@ def decode(line: bytes) -> tuple[int, Message] | None:
         return value.get("n", 0), codec.load(_KINDS[value["kind"]], value)
     except (KeyError, TypeError, ValueError):
         return value.get("n", 0), Unknown(value["kind"])
+
+
+def release() -> str:
+    from importlib.metadata import version  # slow to import
+
+    return f"{version('daskslurm')}/{VERSION}"

@@ -6,7 +6,7 @@ from daskslurm.protocol.roles import Death, Fate, WorkerGivenUp
 from daskslurm.slurm.step import TaskEnd
 
 # An agent that has no link says what is wrong by its exit status.
-NO_RUN_DIRECTORY = 72
+NO_RUN_DIRECTORY, ANOTHER_RELEASE, NO_SLURM_VARIABLES = 72, 76, 78
 MORE_MEMORY = "ask Slurm for more with --mem, or use smaller chunks or fewer --workers-per-node"
 SHARED_HOME = "set DASKSLURM_HOME to a directory that all nodes see"
 OPEN_PORTS = "nodes must reach each other on any TCP port: check firewalls and routes"
@@ -45,7 +45,21 @@ def worker_given_up(message: WorkerGivenUp) -> DaskSlurmError:
     return DaskSlurmError(f"a worker died {often}; last it {describe(death)}", fix, Status.DIED)
 
 
+def python_failed(end: TaskEnd, last_line: str) -> DaskSlurmError:
+    """The command of --python has ended before its agent joined."""
+    if end.status == NO_RUN_DIRECTORY:
+        return DaskSlurmError("--python does not see the run directory", f"{SHARED_HOME}, and bind it into the image")
+    if end.status in (None, ANOTHER_RELEASE, NO_SLURM_VARIABLES, Status.NOT_READY):
+        return agent_ended(end, joined=False)
+    fix = "check that its program and image are on every node, and that this release of daskslurm is installed there"
+    return DaskSlurmError(f"--python could not start daskslurm: {last_line or end.words}", fix)
+
+
 def agent_ended(end: TaskEnd, joined: bool) -> DaskSlurmError:
+    if end.status == ANOTHER_RELEASE:
+        return DaskSlurmError("--python has another release of daskslurm", "install the same one in both places")
+    if end.status == NO_SLURM_VARIABLES:
+        return DaskSlurmError("--python drops Slurm's variables", "leave out flags such as --cleanenv and --containall")
     if end.status == NO_RUN_DIRECTORY:
         return DaskSlurmError("this node does not see the run directory", SHARED_HOME)
     if end.status == Status.NOT_READY:

@@ -106,8 +106,17 @@ class JobDirectory(_Directory):
         return self.path.name
 
     @property
+    def cluster(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def full_id(self) -> str:
+        """Unique at a site with several Slurm clusters."""
+        return self.id if self.is_local else f"{self.id};{self.cluster}"
+
+    @property
     def is_local(self) -> bool:
-        return self.path.parent.name == LOCAL
+        return self.cluster == LOCAL
 
     @property
     def scheduler_file(self) -> Path:

@@ -52,6 +52,12 @@ class Request:
     node_gpus: dict[str, int] = field(default_factory=dict)
     job_variables: dict[str, str] = field(default_factory=dict)
     login: str = ""
+    node_cpus: dict[str, int] = field(default_factory=dict)  # where the job wants fewer threads than it holds
+    node_fractions: dict[str, float] = field(default_factory=dict)  # of the memory, where Slurm does not track it
+    nodes_without_gpus: tuple[str, ...] = ()  # Slurm manages none there
+    shell_variables: dict[str, str] = field(default_factory=dict)  # Slurm's, as the launcher had them
+    warnings: tuple[str, ...] = ()
+    array_task: str = ""  # such as 30_1
 
 
 @dataclass(frozen=True)

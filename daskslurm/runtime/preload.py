@@ -44,6 +44,8 @@ def load(spec: Spec) -> None:
     # Only now, so that a user's file cannot shadow a module of Dask's, nor slow down the search for one.
     sys.path[:0] = spec.import_paths
     for name in spec.shared.preload if forks_workers else ():
+        if name.endswith(".py"):  # each worker runs a file by itself
+            continue
         _require(name, "correct --preload, or install the module")
         if started := _started_device():
             cause = f"importing {name} starts {started}, which a forked worker cannot then use"

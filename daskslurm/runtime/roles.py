@@ -21,7 +21,10 @@ def run(role: str, spec: Spec, server: socket.socket) -> int:
     os.set_inheritable(child.descriptor, False)
     os.environ.clear()
     os.environ.update(child.environ)
-    dask.config.refresh()
+    # In the order of a fresh start: a plain refresh lets an empty section wipe out its defaults.
+    dask.config.refresh(defaults=[])
+    for defaults in reversed(dask.config.defaults):
+        dask.config.update(dask.config.config, defaults, priority="old")
     mig.answer_for_whole_gpus()
     # Not asyncio.run: on its way out it waits for every task, and a stuck comm would hold the node.
     return UptimeLoop().run_until_complete(_serve(role, spec, server))

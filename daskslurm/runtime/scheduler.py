@@ -1,18 +1,23 @@
 """Dask's scheduler, as our clusters need it."""
 
-from collections.abc import Callable
+import asyncio
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import distributed
 
 from daskslurm import text
 from daskslurm.process import uptime
+from daskslurm.process.background import in_time
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.roles import Death, Fate, Warn, WorkerRestarted
+from daskslurm.runtime import import_paths
 
 # Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
 _HOST_SERIALIZERS = ["dask", "pickle", "error"]
 _MOST_TASKS_NAMED = 10
+_PATHS_DEADLINE = 5.0  # a busy worker must not keep a client out
 
 
 def _on_host(serializers: Any) -> list[str]:
@@ -22,8 +27,9 @@ def _on_host(serializers: Any) -> list[str]:
 class Scheduler(distributed.Scheduler):
     """Dask shows a server's class name as its type, so ours keep the names of its own."""
 
-    def __init__(self, tell_head: Callable[[Message], None], **options: Any) -> None:
+    def __init__(self, tell_head: Callable[[Message], None], paths: Sequence[str], **options: Any) -> None:
         super().__init__(**options)
+        self._paths = tuple(paths)
         self.close_reason = ""
         self._tell_head = tell_head
         self._paused = uptime.paused()
@@ -33,6 +39,23 @@ class Scheduler(distributed.Scheduler):
         self.handlers["daskslurm_expect_exit"] = self._expect_exit
         self.handlers["daskslurm_suspects"] = self._suspects
         self.add_plugin(_Silences(self, tell_head))
+
+    async def add_client(self, comm: Any, client: str, *args: Any, **kwargs: Any) -> None:
+        if not client.startswith("Client-worker-"):
+            none: tuple[str, ...] = ()
+            await self._share_paths(
+                await in_time(lambda: import_paths.of_client(comm.peer_address), _PATHS_DEADLINE, none)
+            )
+        await super().add_client(comm, client, *args, **kwargs)
+
+    async def _share_paths(self, paths: tuple[str, ...]) -> None:
+        if paths == self._paths[: len(paths)]:
+            return
+        plugin = import_paths.ImportPaths(paths, self._paths)
+        self._paths = tuple(dict.fromkeys([*paths, *self._paths]))
+        plugin.setup()
+        registering = self.register_worker_plugin(None, pickle.dumps(plugin), plugin.name, idempotent=False)
+        await asyncio.wait([asyncio.ensure_future(registering)], timeout=_PATHS_DEADLINE)
 
     def _expect_exit(self, worker: str) -> None:
         """We are about to restart this healthy worker, and that must not count against its tasks."""

@@ -116,7 +116,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     if not isinstance(options["port"], list):
         options["port"] = [options["port"]] * len(hosts)
     pages = options.pop("dashboard", True)
-    scheduler = Scheduler(agent.send, dashboard=False, **options)
+    scheduler = Scheduler(agent.send, spec.import_paths, dashboard=False, **options)
     scheduler.preloads = StrictPreloads(scheduler.preloads)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)

@@ -1,10 +1,12 @@
 """Preloads that fail the start when they fail. Dask only logs that, and runs the job without them."""
 
-from distributed.preloading import PreloadManager
+from collections.abc import Iterable
+
+from distributed.preloading import Preload, PreloadManager
 
 
 class StrictPreloads(PreloadManager):
-    def __init__(self, lenient: PreloadManager) -> None:
+    def __init__(self, lenient: Iterable[Preload]) -> None:
         super().__init__(list(lenient))
 
     async def start(self) -> None:

@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import distributed
+from distributed.preloading import process_preloads
 
 from daskslurm.runtime import mig
 from daskslurm.runtime.strict import StrictPreloads
 from daskslurm.runtime.worker_checks import Checks
+
+
+def _has_setup(module: object) -> bool:
+    return hasattr(module, "dask_setup") or hasattr(module, "dask_teardown")
 
 
 class Worker(distributed.Worker):
@@ -27,10 +32,10 @@ class Worker(distributed.Worker):
             from daskslurm.runtime import comm_ucx
 
             comm_ucx.serve_open_scheme()
-        for name in imports:
-            importlib.import_module(name)
+        to_set_up = [name for name in imports if name.endswith(".py") or _has_setup(importlib.import_module(name))]
         super().__init__(*args, **kwargs)
-        self.preloads = StrictPreloads(self.preloads)
+        unseen = [name for name in to_set_up if name not in {preload.name for preload in self.preloads}]
+        self.preloads = StrictPreloads([*self.preloads, *process_preloads(self, unseen, [[] for _ in unseen])])
         self._serve_http = serve_http
         self.handlers.update(Checks(self).handlers())
 

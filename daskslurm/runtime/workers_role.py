@@ -72,7 +72,7 @@ def _make(shape: WorkerShape, scheduler: str, spec: Spec, security: Security) ->
     # The nanny itself stays on TCP: it needs no speed, and under UCX it would take a CUDA context.
     nanny.worker_kwargs["protocol"] = spec.shared.worker_protocol
     nanny.worker_kwargs["serve_http"] = not spec.token
-    nanny.worker_kwargs["imports"] = () if spec.shared.fork else spec.shared.preload
+    nanny.worker_kwargs["imports"] = spec.shared.preload
     return nanny
 
 

@@ -1,12 +1,15 @@
-"""Catch misspelt keys of Dask's config, and keywords that are ours to set, without the cost of importing Dask."""
+"""Catch slips in Dask's config, and keywords that are ours to set, without the cost of importing Dask."""
 
 import functools
+import re
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from daskslurm import text
-from daskslurm.settings import sources
+from daskslurm.errors import UsageError
+from daskslurm.settings import kinds, sources
 
 # Keywords that the plan depends on, and the option that sets each.
 _OURS = {
@@ -22,15 +25,18 @@ _OURS = {
     "name": "no name: each worker is named after its node",
     "worker_class": "--worker-option preload=MODULE",
 }
+_FRACTIONS = [f"distributed.worker.memory.{name}" for name in ("target", "spill", "pause", "terminate", "transfer")]
 
 
-def check(option: str, value: Any) -> None:
+def check(option: str, value: Any, as_dask_reads_it: Mapping[str, Any]) -> None:
+    """Keys of a Dask config file pass, as they do in Dask."""
     if option in ("scheduler_option", "worker_option"):
         for keyword in value:
             _check_keyword(keyword)
     elif option in ("set", "scheduler_set", "worker_set"):
         for key in value:
-            _check_key(key)
+            if key not in as_dask_reads_it:
+                check_key(key)
 
 
 def _file(package: str, name: str) -> Path | None:
@@ -50,7 +56,7 @@ def _defaults() -> Any:
     return sources.parse_yaml(path) if path else {}
 
 
-def _check_key(key: str) -> None:
+def check_key(key: str) -> None:
     """Any library may add keys, so only a near miss of one of distributed's is an error."""
     tree, parts = _defaults(), sources.canonical(key).split(".")
     for depth, part in enumerate(parts):
@@ -63,3 +69,21 @@ def _check_key(key: str) -> None:
                 raise ValueError(f"Dask has no key {key!r}; the nearest is {meant!r}")
             return
         tree = children[part]
+
+
+def unquoted_numbers(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are text where distributed computes with a number. It would fail on them only later."""
+    texts = {key: value for key, value in config.items() if isinstance(value, str) and key.startswith("distributed.")}
+    if not texts:
+        return {}
+    defaults = {sources.canonical(key): value for key, value in kinds.flatten(_defaults()).items()}
+    numbers = {}
+    for key, typed in texts.items():
+        if type(defaults.get(sources.canonical(key))) not in (int, float):
+            continue
+        value = kinds.literal(re.sub(r"^\.", "0.", typed.strip()))
+        if isinstance(value, int | float):
+            numbers[key] = value
+        elif sources.canonical(key) in _FRACTIONS:
+            raise UsageError(f"bad value {typed[:80]!r} for {key}", "use a fraction such as 0.7, or false")
+    return numbers

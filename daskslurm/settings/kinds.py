@@ -5,12 +5,13 @@ import json
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from daskslurm import text
-from daskslurm.settings import limits
+from daskslurm.settings import limits, sbatch_forms
 
 _TRUE = ("true", "yes", "on", "1", "y", "t")
 _FALSE = ("false", "no", "off", "0", "n", "f")
@@ -77,6 +78,27 @@ def _size(value: object) -> int:
     return _bytes(value)
 
 
+def _memory_limit(value: object) -> float | None:
+    """As `dask worker` takes it: up to 1 it is a fraction, and 0 is no limit."""
+    if _word(value) == "auto":
+        return None
+    if _word(value) == "none":
+        return 0
+    if re.fullmatch(_NUMBER, _word(value)) and float(_word(value)) <= 1:
+        return float(_word(value))
+    return _size(value)
+
+
+def _slurm_memory(value: object) -> str:
+    """What sbatch takes keeps sbatch's meaning, in which a bare number is MiB."""
+    word = _word(value).replace(" ", "")
+    if re.fullmatch(r"\d{1,8}|\d+[kmgt]b?", word):
+        return word.upper()
+    if fraction := re.fullmatch(r"(\d*\.\d+[kmgt])b?", word):
+        word = f"{fraction[1]}ib"
+    return f"{math.ceil(_size(word) / 2**20)}M"
+
+
 def _share(value: object) -> float:
     """Up to 1 it is a fraction; above, bytes."""
     if re.fullmatch(_NUMBER, _word(value)) and float(_word(value)) <= 1:
@@ -120,17 +142,29 @@ def _path(value: object) -> str:
     return path if path.startswith("$") else os.path.abspath(path)
 
 
+def _command_line(value: object) -> str:
+    try:
+        shlex.split(_line(value))
+    except ValueError:
+        raise ValueError("use one line, and close its quotes") from None
+    return str(value)
+
+
 def _slurm_time(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError('write it as text, in quotes: "1:00:00" (sbatch takes a bare number for minutes)')
+    if re.fullmatch(_NUMBER + r"\s*[a-z]+", _word(value)):
+        return str(math.ceil(_timeout(value) / 60))
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", _word(value)):
         raise ValueError("use one of Slurm's forms, such as 30, 1:00:00 or 2-12:00:00")
     return value.strip()
 
 
 def _module(value: object) -> str:
-    if not all(part.isidentifier() for part in _line(value).split(".")) or str(value).endswith(".py"):
-        raise ValueError("use the name of a module, such as dask.dataframe")
+    if _line(value).endswith(".py"):
+        return os.path.abspath(os.path.expanduser(str(value)))
+    if not all(part.isidentifier() for part in _line(value).split(".")):
+        raise ValueError("use the name of a module, such as dask.dataframe, or of a .py file")
     return str(value)
 
 
@@ -145,6 +179,11 @@ def _several(metavar: str, parse: Callable[[Any], str]) -> Kind:
         return tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
 
     return Kind(metavar, parse_all, repeats=True)
+
+
+def _slurm_arguments(value: object) -> tuple[str, ...]:
+    lines = value if isinstance(value, list | tuple) else [value]
+    return tuple(word for line in lines for word in sbatch_forms.words(_line(line)))
 
 
 def literal(typed: str) -> Any:
@@ -210,15 +249,18 @@ def _keywords(value: object) -> dict[str, Any]:
 
 BOOLEAN = Kind("", _boolean)
 SIZE = Kind("SIZE", _size)
+MEMORY_LIMIT = Kind("SIZE|FRACTION", _memory_limit)
+SLURM_MEMORY = Kind("SIZE", _slurm_memory)
 SHARE = Kind("SIZE|FRACTION", _share)
 DURATION = Kind("DURATION", _duration)
 TIMEOUT = Kind("DURATION", _timeout)
 TIMEOUT_OR_NONE = Kind("DURATION", _timeout_or_none)
 TEXT = Kind("TEXT", _line)
 PATH = Kind("PATH", _path)
+COMMAND_LINE = Kind("COMMAND", _command_line)
 SLURM_TIME = Kind("TIME", _slurm_time)
 MODULES = _several("MODULE", _module)
-ARGUMENTS = _several("ARG", _line)
+ARGUMENTS = Kind("ARG", _slurm_arguments, repeats=True)
 SHELL_LINES = _several("LINE", _shell_text)
 CONFIG = Kind("KEY=VALUE", lambda value: flatten(_pairs(value, literal)), repeats=True)
 VARIABLES = Kind("NAME=VALUE", _variables, repeats=True)

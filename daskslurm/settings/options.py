@@ -41,7 +41,9 @@ class Settings:
     )
     workers_per_node: int | None = _option(None, kinds.whole(1), "Workers on each node.", "from its share")
     threads_per_worker: int | None = _option(None, kinds.whole(1), "Threads of a worker.", "from its share")
-    memory_limit: int | None = _option(None, kinds.SIZE, "Memory of a worker.", "from its share")
+    memory_limit: float | None = _option(
+        None, kinds.MEMORY_LIMIT, "Memory of a worker; 0 is no limit.", "from its share"
+    )
     rmm_pool_size: float | None = _option(
         None, kinds.SHARE, "RMM pool of a GPU worker; 0 is no pool anywhere.", "0.7 in UCX modes, else 0"
     )
@@ -53,6 +55,9 @@ class Settings:
     )
     interface: str | None = _option(
         None, kinds.TEXT, "Network for workers: a name, a glob or a CIDR.", "the fastest that all nodes reach"
+    )
+    public_interface: str | None = _option(
+        None, kinds.TEXT, "Network for clients outside the job: a name, a glob or a CIDR.", "that of the host name"
     )
     scheduler_file: str | None = _option(
         None, kinds.PATH, "Where to publish the address.", "$DASKSLURM_HOME/CLUSTER/JOB/scheduler.json"
@@ -70,7 +75,12 @@ class Settings:
         120, kinds.DURATION, "Warn the command this long before the time limit; at most half the job.", "2m"
     )
     max_requeues: int = _option(0, kinds.whole(0), "Requeue this often when the command exits 99.", "0")
-    preload: tuple[str, ...] = _option((), kinds.MODULES, "Import once per node, beside numpy and pandas.")
+    preload: tuple[str, ...] = _option(
+        (), kinds.MODULES, "Module to import once per node, or .py file; workers call its dask_setup."
+    )
+    python: str | None = _option(
+        None, kinds.COMMAND_LINE, "What starts Python on the nodes, such as `apptainer exec x.sif python`.", "this one"
+    )
     start_method: str = _option("forkserver", kinds.choice("forkserver", "spawn"), "How workers are started.")
     security: str = _option("auth", kinds.choice("auth", "tls", "none"), "How other accounts are kept out.")
     fabric_check: str = _option(
@@ -95,15 +105,32 @@ class Settings:
     nodes: str | None = _directive(kinds.TEXT, "Number of nodes.", "-N")
     time: str | None = _directive(kinds.SLURM_TIME, "Time limit, in Slurm's form.", "-t")
     partition: str | None = _directive(kinds.TEXT, "Partition.", "-p")
+    clusters: str | None = _directive(kinds.TEXT, "Slurm cluster to submit to, or several to choose from.", "-M")
     account: str | None = _directive(kinds.TEXT, "Account to charge.", "-A")
     qos: str | None = _directive(kinds.TEXT, "Quality of service.", "-q")
     constraint: str | None = _directive(kinds.TEXT, "Features that nodes must have.", "-C")
     job_name: str | None = _directive(kinds.TEXT, "Name of the job.", "-J")
     output: str | None = _directive(kinds.TEXT, "File for the job log.", "-o")
     cpus_per_task: str | None = _directive(kinds.TEXT, "CPUs on each node.", "-c")
-    mem: str | None = _directive(kinds.TEXT, "Memory on each node; 0 is all of it.")
+    mem: str | None = _directive(kinds.SLURM_MEMORY, "Memory on each node; 0 is all of it.")
     gpus_per_node: str | None = _directive(kinds.TEXT, "GPUs on each node.")
     exclusive: bool | None = _directive(kinds.BOOLEAN, "Take whole nodes.")
+    ntasks: str | None = _directive(kinds.TEXT, "Tasks; the cluster uses the CPUs of all.", "-n")
+    ntasks_per_node: str | None = _directive(kinds.TEXT, "Tasks on each node.")
+    mem_per_cpu: str | None = _directive(kinds.SLURM_MEMORY, "Memory for each CPU.")
+    mem_per_gpu: str | None = _directive(kinds.SLURM_MEMORY, "Memory for each GPU.")
+    gres: str | None = _directive(kinds.TEXT, "Generic resources on each node, such as gpu:2.")
+    gpus: str | None = _directive(kinds.TEXT, "GPUs in all.", "-G")
+    gpus_per_task: str | None = _directive(kinds.TEXT, "GPUs for each task.")
+    cpus_per_gpu: str | None = _directive(kinds.TEXT, "CPUs for each GPU.")
+    hint: str | None = _directive(kinds.TEXT, "nomultithread gives a worker thread for each core.")
+    nodelist: str | None = _directive(kinds.TEXT, "Nodes to use.", "-w")
+    exclude: str | None = _directive(kinds.TEXT, "Nodes to leave out.", "-x")
+    reservation: str | None = _directive(kinds.TEXT, "Reservation to run in.")
+    dependency: str | None = _directive(kinds.TEXT, "Jobs to wait for.", "-d")
+    signal: str | None = _directive(kinds.TEXT, "Signal ahead of the time limit, such as B:USR1@120.")
+    mail_type: str | None = _directive(kinds.TEXT, "Events to send mail about.")
+    mail_user: str | None = _directive(kinds.TEXT, "Where to send it.")
     sbatch_arg: tuple[str, ...] = _option((), kinds.ARGUMENTS, "Any other sbatch option.", verb="submit")
     setup: tuple[str, ...] = _option(
         (), kinds.SHELL_LINES, "Shell line to run first in the job, such as `module load ucx`.", verb="submit"

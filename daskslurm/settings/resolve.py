@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import reprlib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import UsageError
-from daskslurm.settings import dask_names, kinds, limits, sources
+from daskslurm.settings import dask_names, kinds, limits, other_names, sources
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, OPTIONS, Settings, key
 from daskslurm.settings.sources import Source
 
@@ -34,7 +35,19 @@ def resolve(
     settings = Settings(**_merge(below + above))
     _check_sizes(settings)
     dask_config = {key: value for source in files + above for key, value in source.dasks.items()}
-    return _reconcile(settings, dask_config | settings.set)
+    return _reconcile(_with_numbers(settings, dask_config), dask_config | settings.set)
+
+
+def _with_numbers(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
+    given = set(map(sources.canonical, settings.set))
+    strongest = {sources.canonical(name): value for name, value in dask_config.items()}
+    stored = dask_names.unquoted_numbers({name: value for name, value in strongest.items() if name not in given})
+    return dataclasses.replace(
+        settings,
+        set=stored | settings.set | dask_names.unquoted_numbers(settings.set),
+        scheduler_set=settings.scheduler_set | dask_names.unquoted_numbers(settings.scheduler_set),
+        worker_set=settings.worker_set | dask_names.unquoted_numbers(settings.worker_set),
+    )
 
 
 def _check_sizes(settings: Settings) -> None:
@@ -49,14 +62,18 @@ def _check_sizes(settings: Settings) -> None:
 def _explicit_file(path: Path, stronger: list[Source]) -> Source:
     """Dask will not read this file by itself, so its own keys travel as `set`."""
     file = sources.read_file(path)
-    for misplaced in file.dasks:
-        if misplaced.replace("-", "_") in OPTIONS:
-            raise UsageError(f"{misplaced!r} in {file.name} is at the top level", "put it under `daskslurm:`")
+    for name, value in file.dasks.items():
+        if name.replace("-", "_") in OPTIONS and value is not None and sources.canonical(name) != "scheduler-file":
+            raise UsageError(f"{name!r} in {file.name} is at the top level", "put it under `daskslurm:`")
+        try:
+            dask_names.check_key(name)
+        except ValueError as error:  # a file may be written for several releases of Dask
+            print(f"daskslurm: warning: {file.name}: {error}", file=sys.stderr)
     beaten = {key for source in stronger for key in source.dasks}
     kept = {key: value for key, value in file.dasks.items() if sources.canonical(key) not in beaten}
-    combined = _parse(Source(file.name, {"set": kept}, {}))["set"] | _parse(file).get("set", {})
+    combined = _parse(Source(file.name, {"set": kept}, kept))["set"] | _parse(file).get("set", {})
     ours = {name: value for name, value in file.ours.items() if _name(name) != "set"}
-    return Source(file.name, ours | {"set": combined}, {})
+    return Source(file.name, ours | {"set": combined}, kept)
 
 
 def _preset(name: str, files: list[Source]) -> list[Source]:
@@ -84,14 +101,14 @@ def _parse(source: Source) -> dict[str, Any]:
         if name == "presets":
             continue
         if name not in OPTIONS:
-            nearest = text.nearest(key(name), map(key, OPTIONS))
-            raise UsageError(f"unknown setting {spelling!r} from {source.name}", f"the nearest is {nearest!r}")
+            fix = other_names.equivalent(name) or f"the nearest is {text.nearest(key(name), map(key, OPTIONS))!r}"
+            raise UsageError(f"unknown setting {spelling!r} from {source.name}", fix)
         if value is None:
             continue
         try:
             limits.check_shape(value)
             values[name] = OPTIONS[name].kind.parse(value)
-            dask_names.check(name, values[name])
+            dask_names.check(name, values[name], as_dask_reads_it=source.dasks)
         except ValueError as error:
             shown = "" if OPTIONS[name].kind in kinds.MAY_BE_SECRET else f" {_BRIEF.repr(value)}"
             raise UsageError(f"bad value{shown} for {key(name)} from {source.name}", str(error)) from None

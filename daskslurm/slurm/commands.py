@@ -3,15 +3,20 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from daskslurm.errors import DaskSlurmError
+
+T = TypeVar("T")
 
 DEADLINE = 30.0
 # A controller that restarts is away for a while, and the job is none the worse.
 PATIENCE = 300.0
-# Variables by which users restyle or filter output that we parse.
-_STYLING = ("SQUEUE_", "SCONTROL_", "SCANCEL_")
+_LEAST_TRIES, _LONGEST_PAUSE = 4, 15.0
+# Variables by which users restyle or filter output that we parse, or send a question to other clusters.
+_STYLING = ("SQUEUE_", "SCONTROL_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS")
 _UNREACHABLE = (
     "Unable to contact slurm controller",
     "Socket timed out",
@@ -22,6 +27,33 @@ _UNREACHABLE = (
 
 class Rejected(DaskSlurmError):
     """The controller answered, and said no."""
+
+
+class NoAnswer(DaskSlurmError):
+    """The controller is away or busy. It may still carry out what it was asked."""
+
+
+def tells_of_no_answer(printed: str) -> bool:
+    return any(symptom in printed for symptom in _UNREACHABLE)
+
+
+def retried(question: Callable[[], T], patience: float = 0, on_silence: Callable[[], None] = lambda: None) -> T:
+    """Ask a few times with back-off, and go on for `patience` seconds. Only for what is safe to repeat."""
+    give_up, tries = time.monotonic() + patience, 0
+    while True:
+        try:
+            return question()
+        except NoAnswer:
+            tries += 1
+            if tries >= _LEAST_TRIES and time.monotonic() > give_up:
+                raise
+        if tries == 1:
+            on_silence()
+        time.sleep(min(2 ** (tries - 2), _LONGEST_PAUSE))
+
+
+def ask(argv: Sequence[str]) -> str:
+    return retried(lambda: run(argv)).stdout
 
 
 def available(program: str) -> bool:
@@ -52,11 +84,11 @@ def run(
             timeout=deadline,
         )
     except subprocess.TimeoutExpired:
-        raise DaskSlurmError(f"Slurm's controller did not answer {argv[0]} in {deadline:g} s", fix) from None
+        raise NoAnswer(f"Slurm's controller did not answer {argv[0]} in {deadline:g} s", fix) from None
     except OSError as error:  # such as at the limit of processes, or with Slurm on a mount that has failed
         raise DaskSlurmError(f"cannot run {argv[0]}: {error.strerror}", "try again") from None
     if done.returncode == 0:
         return done
-    if any(symptom in done.stderr for symptom in _UNREACHABLE):
-        raise DaskSlurmError(f"{argv[0]} cannot reach Slurm's controller", fix)
+    if tells_of_no_answer(done.stderr):
+        raise NoAnswer(f"{argv[0]} cannot reach Slurm's controller", fix)
     raise Rejected(done.stderr.strip() or f"{argv[0]} exited with status {done.returncode}")

@@ -1,12 +1,14 @@
 """One job, as the controller describes it."""
 
-import functools
 import os
 import re
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from daskslurm.errors import DaskSlurmError
-from daskslurm.slurm import commands, task
+from daskslurm.slurm import clusters, commands, task
 
 SUSPENDED = ("SUSPENDED", "STOPPED")
 _NO_LIMIT = ("UNLIMITED", "Partition_Limit")
@@ -21,7 +23,8 @@ class Share:
     """What a job holds on one node."""
 
     memory: int | None = None
-    gpus: int = 0
+    gpus: int | None = 0  # None if Slurm says only how many the job has in all
+    cpus: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Job:
     status: int  # of the batch script, as a shell would give it
     components: tuple[dict[str, Share], ...]  # several in a heterogeneous job
     resumed: float = 0  # when it was last suspended or resumed
+    partition: str = ""
+    gpus: tuple[int, ...] = ()  # in each component
+    threads_per_core: int | None = None  # if the job has asked for fewer than there are
+    cluster: str = ""  # if one was named
 
     @property
     def holds_nodes(self) -> bool:
@@ -50,15 +57,43 @@ class Job:
         return {node: share for component in self.components for node, share in component.items()}
 
 
-def describe(job_id: str, deadline: float = commands.DEADLINE) -> Job | None:
-    """None if Slurm does not know the job, or has forgotten it."""
+@dataclass(frozen=True)
+class JobView:
+    """A job's clock, in terms that hold on a host whose time differs."""
+
+    length: float
+    seconds_left: float | None
+    running: bool = True
+    preempted: bool = False
+    timed_out: bool = False
+
+
+def view(job_id: str, deadline: float) -> JobView | None:
+    """None if Slurm cannot be asked, or is busy."""
+    with suppress(DaskSlurmError):
+        if seen := describe(job_id, deadline):
+            return JobView(
+                length=(seen.end or 0) - (seen.start or seen.submitted),
+                seconds_left=seen.end - time.time() if seen.end else None,
+                running=seen.state == "RUNNING",
+                preempted=seen.preempted,
+                timed_out=seen.state == "TIMEOUT" or seen.reason == "TimeLimit",
+            )
+    return None
+
+
+def describe(job_id: str, deadline: float = commands.DEADLINE, details: bool = False) -> Job | None:
+    """None if Slurm does not know the job, or has forgotten it. It asks once."""
+    job_id, cluster = clusters.split(job_id)
+    options = clusters.options(cluster) + (["--details"] if details else [])
     try:
-        shown = commands.run(["scontrol", "--details", "show", "job", job_id], deadline).stdout
+        shown = commands.run(["scontrol", *options, "show", "job", job_id], deadline).stdout
     except commands.Rejected as error:
         if "Invalid job id" in error.cause:
             return None
         raise
-    return parse(job_id, shown)
+    job = parse(job_id, shown)
+    return job and replace(job, cluster=cluster)
 
 
 def parse(job_id: str, shown: str) -> Job | None:
@@ -74,6 +109,7 @@ def parse(job_id: str, shown: str) -> Job | None:
     state = _find(r"JobState=(\S+)", first)
     preempted = bool(_find(r"\bPreemptTime=(\d+)", first))
     ends = preempted or _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT  # or Slurm shows a year from now
+    components = tuple(map(_shares, blocks))
     return Job(
         id=job_id,
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
@@ -87,8 +123,11 @@ def parse(job_id: str, shown: str) -> Job | None:
         restarts=int(_find(r"Restarts=(\d+)", first) or 0),
         output=_find(r"^\s+StdOut=(.*)$", first),
         status=int(code or 0) or (128 + int(killer) if killer not in ("", "0") else 0),
-        components=tuple(map(_shares, blocks)),
+        components=components,
         resumed=float(_find(r"\bSuspendTime=(\d+)\s", first) or 0),
+        partition=_find(r"\sPartition=(\S+)", first),
+        gpus=tuple(map(_total_gpus, blocks, components)),
+        threads_per_core=int(_find(r"ReqB:S:C:T=\S+:(\d+)\s", first) or 0) or None,
     )
 
 
@@ -99,14 +138,50 @@ def _find(pattern: str, block: str) -> str:
 
 def _shares(block: str) -> dict[str, Share]:
     shares = {}
-    for nodes, memory, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+) GRES=(.*)$", block, re.MULTILINE):
+    pattern = r"^\s+Nodes=(\S+) CPU_IDs=(\S*) Mem=(\d+) GRES=(.*)$"
+    for nodes, cpu_ids, memory, gres in re.findall(pattern, block, re.MULTILINE):
         gpus = sum(int(count) for count in _GPU_COUNT.findall(gres))
-        shares.update(dict.fromkeys(task.expand(nodes), Share(int(memory) * task.MIB or None, gpus)))
-    return shares
+        cpus = sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", cpu_ids))
+        shares.update(dict.fromkeys(task.expand(nodes), Share(int(memory) * task.MIB or None, gpus, cpus or None)))
+    return shares or _shares_as_asked(block)
+
+
+def _shares_as_asked(block: str) -> dict[str, Share]:
+    nodes = task.expand(_find(r"^\s+NodeList=([^(\s]\S*)", block))
+    each = _gpus_asked("Node", block)
+    return dict.fromkeys(nodes, Share(gpus=each if each or not _gpus_in_all(block) else None))
+
+
+def _gpus_asked(per: str, block: str) -> int:
+    """From gres:gpu, gres/gpu:2, gres:gpu:a100:2 or gres/gpu=2."""
+    entries = _find(rf"\bTresPer{per}=(\S+)", block).split(",")
+    matches = (re.fullmatch(r"(?:gres[:/])?gpu(?::[^:=]+?)??(?:[:=](\d+))?", entry) for entry in entries)
+    return sum(int(match[1] or 1) for match in matches if match)
+
+
+def _gpus_in_all(block: str) -> int:
+    counted = int(_find(r"^\s+(?:Alloc)?TRES=\S*gres/gpu=(\d+)", block) or 0)  # only where a site accounts for them
+    tasks = int(_find(r"\bNumTasks=(\d+)", block) or 1)
+    return counted or _gpus_asked("Job", block) or _gpus_asked("Task", block) * tasks
+
+
+def _total_gpus(block: str, shares: dict[str, Share]) -> int:
+    return sum(share.gpus or 0 for share in shares.values()) or _gpus_in_all(block)
+
+
+def _in_detail(job_id: str) -> Job | None:
+    try:
+        return describe(job_id, details=True)
+    except commands.Rejected:  # details need node data, which a site may keep private
+        return describe(job_id)
 
 
 def own(job_id: str) -> Job:
-    job = describe(job_id)
+    return _owned(job_id, commands.retried(lambda: describe(job_id)))
+
+
+def _owned(name: str, job: Job | None) -> Job:
+    job_id = clusters.split(name)[0]
     if job is None:
         raise DaskSlurmError(f"Slurm knows no job {job_id}", "see `squeue --me` for your jobs")
     if job.uid != os.getuid():
@@ -114,25 +189,20 @@ def own(job_id: str) -> Job:
     return job
 
 
-def running(job_id: str) -> Job:
-    job = own(job_id)
+def running(job_id: str, patience: float = 0, on_silence: Callable[[], None] = lambda: None) -> Job:
+    """With each node's share, where Slurm tells it."""
+    job = _owned(job_id, commands.retried(lambda: _in_detail(job_id), patience, on_silence))
     if job.state == "PENDING":
-        raise DaskSlurmError(f"job {job_id} is still in the queue", "try again once it runs")
+        raise DaskSlurmError(f"job {job.id} is still in the queue", "try again once it runs")
     if job.state != "RUNNING":
-        raise DaskSlurmError(f"job {job_id} is not running: it is {job.state}", "start a new job")
+        raise DaskSlurmError(f"job {job.id} is not running: it is {job.state}", "start a new job")
     return job
 
 
-@functools.cache
-def cluster_name() -> str:
-    if name := task.cluster_name():
-        return name
-    return _find(r"^ClusterName\s*= (\S+)", commands.run(["scontrol", "show", "config"]).stdout)
+def cancel(job: str) -> None:
+    commands.ask(["scancel", *clusters.address(job)])
 
 
-def cancel(job_id: str) -> None:
-    commands.run(["scancel", job_id])
-
-
-def requeue(job_id: str) -> None:
-    commands.run(["scontrol", "requeue", job_id])
+def requeue(job: str) -> None:
+    job_id, cluster = clusters.split(job)
+    commands.run(["scontrol", *clusters.options(cluster), "requeue", job_id])

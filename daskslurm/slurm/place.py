@@ -11,6 +11,7 @@ from enum import Enum
 from pathlib import Path
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have ids from here on
+_STEP_CGROUP = r"/(?:job_\d+|s\w{13})/step_(\w+)"  # from Slurm 26.05, a job goes by its SLUID
 
 
 class Place(Enum):
@@ -66,7 +67,7 @@ def _ancestor_step() -> str | None:
 
 def _cgroup_step() -> str | None:
     try:
-        match = re.search(r"/job_\d+/step_(\w+)", Path("/proc/self/cgroup").read_text())
+        match = re.search(_STEP_CGROUP, Path("/proc/self/cgroup").read_text())
     except OSError:
         return None
     return match[1] if match else None

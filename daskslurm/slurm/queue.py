@@ -2,8 +2,11 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
-from daskslurm.slurm import commands
+from daskslurm.slurm import clusters, commands
+
+_FORMAT = "--format=%i|%A|%T|%D|%S|%e|%l|%r"
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,36 @@ class Entry:
         return self.state != "COMPLETING"
 
 
-def mine() -> dict[str, Entry]:
-    argv = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%A|%T|%D|%S|%e|%l|%r"]
+def _squeue(cluster: str, *options: str) -> list[str]:
+    return ["squeue", *clusters.options(cluster), "--noheader", "--all", f"--user={os.getuid()}", *options]
+
+
+def mine(cluster: str = "", once: bool = False) -> dict[str, Entry]:
+    """By each job's own id. `once` is for callers that will ask again anyway."""
+    argv = _squeue(cluster, _FORMAT)
+    return {entry.id: entry for entry in _parse(commands.run(argv).stdout if once else commands.ask(argv)).values()}
+
+
+def array_task(name: str, cluster: str) -> Entry | None:
+    """Until it starts, a task such as 30_1 has only the id that the rest of its array shares."""
+    return _parse(commands.ask(_squeue(cluster, "--array", _FORMAT))).get(name)
+
+
+def of_script(path: Path, asked_for: str) -> str | None:
+    """The job that was submitted from this file, even if it has just ended."""
+    shown = commands.ask(_squeue(asked_for, "--states=all", "--Format=JobID:0;,Cluster:0|,Command:0"))
+    return next(
+        (job for job, _, script in (line.partition("|") for line in shown.splitlines()) if script == str(path)), None
+    )
+
+
+def _parse(shown: str) -> dict[str, Entry]:
     entries = {}
-    for line in commands.run(argv).stdout.splitlines():
-        if line.count("|") < 6:  # such as the heading that SLURM_CLUSTERS adds
+    for line in shown.splitlines():
+        if line.count("|") < 7:  # such as a cluster's heading
             continue
-        job_id, state, nodes, start, end, limit, reason = line.split("|", 6)
-        entries[job_id] = Entry(
+        name, job_id, state, nodes, start, end, limit, reason = line.split("|", 7)
+        entries[name] = Entry(
             id=job_id,
             state=state,
             nodes=int(nodes) if nodes.isdigit() else 0,

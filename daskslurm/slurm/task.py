@@ -10,6 +10,9 @@ from daskslurm.errors import DaskSlurmError
 
 MIB = 2**20
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_SLURMS = ("SLURM_", "SLURMD_", "SRUN_")
+_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+_OF_THE_NODE = ("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_TMPDIR")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def read_task(environ: Mapping[str, str] = os.environ) -> Task:
         local_id=_number(environ, "SLURM_LOCALID") or 0,
         tasks_on_node=len(environ.get("SLURM_GTIDS", "0").split(",")),
         cpus=cpus,
-        memory=_memory(environ, node, cpus),
+        memory=memory(environ, node, cpus),
         gpus=_number(environ, "SLURM_GPUS_ON_NODE") or 0,
     )
 
@@ -52,7 +55,7 @@ def _number(environ: Mapping[str, str], name: str) -> int | None:
     return int(environ[name]) if environ.get(name, "").isdigit() else None
 
 
-def _memory(environ: Mapping[str, str], node: str, cpus: int | None) -> int | None:
+def memory(environ: Mapping[str, str], node: str, cpus: int | None) -> int | None:
     # In a heterogeneous step the plain variables describe the first component, on every node.
     suffix = ""
     for group in range(_number(environ, "SLURM_HET_SIZE") or 0):
@@ -77,6 +80,11 @@ def expand(hostlist: str) -> list[str]:
 
 def job_id(environ: Mapping[str, str] = os.environ) -> str:
     return environ.get("SLURM_JOB_ID", "")
+
+
+def array_task(environ: Mapping[str, str] = os.environ) -> str:
+    array = environ.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}" if array else ""
 
 
 def cluster_name(environ: Mapping[str, str] = os.environ) -> str:
@@ -118,9 +126,24 @@ def job_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 def without_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """For srun and sbatch, which take what they inherit from a job as options, some of them fatal."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-    inherited = ("SLURM_", "SLURMD_", "SRUN_", *_GPU_VARIABLES)
-    return {name: value for name, value in environ.items() if name in kept or not name.startswith(inherited)}
+    inherited = (*_SLURMS, *_GPU_VARIABLES)
+    return {name: value for name, value in environ.items() if name in _TO_REACH_SLURM or not name.startswith(inherited)}
+
+
+def for_steps(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return without_job(environ) | {name: environ[name] for name in ("SLURM_NETWORK", "SLURM_TMPDIR") if name in environ}
+
+
+def shell_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """All of Slurm's that describe the job to a batch script. One of the others is a secret."""
+    return {name: value for name, value in environ.items() if name.startswith(_SLURMS) and name not in _TO_REACH_SLURM}
+
+
+def as_in_shell(environ: Mapping[str, str], shell: Mapping[str, str]) -> dict[str, str]:
+    """A task's variables, with those of its step replaced by `shell_variables` of the shell that started it."""
+    of_the_step = shell_variables(environ)
+    others = {name: value for name, value in environ.items() if name not in of_the_step}
+    return others | dict(shell) | {name: environ[name] for name in _OF_THE_NODE if name in environ}
 
 
 def submit_host(environ: Mapping[str, str] = os.environ) -> str:

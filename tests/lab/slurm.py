@@ -56,7 +56,7 @@ class Lab:
         self.switch.boot()
         self.switch.shell("for net in eth0 ib0; do ip link add br-$net type bridge; ip link set br-$net up; done")
         self.login.boot()
-        self._plug(self.login, "eth0", "10.77.0.250")
+        self.plug(self.login, "eth0", "10.77.0.250")
         munge = self.directory / "munge"
         files = {
             "socket": "socket",
@@ -75,8 +75,8 @@ class Lab:
         node.boot()
         (node.directory / "spool").mkdir(exist_ok=True)
         number = int(node.name.removeprefix("node"))
-        self._plug(node, "eth0", f"10.77.0.{number}")
-        self._plug(node, "ib0", f"10.78.0.{number}")
+        self.plug(node, "eth0", f"10.77.0.{number}")
+        self.plug(node, "ib0", f"10.78.0.{number}")
         node.root("slurmd", "-c", "-N", node.name)
 
     def restart(self):
@@ -105,7 +105,7 @@ class Lab:
 
         wait_until(all_idle, lambda: f"idle nodes, but they are {states()}", deadline=120, pause=0.1)
 
-    def _plug(self, host, network, address):
+    def plug(self, host, network, address):
         far = f"{host.name}-{network}"
         self.switch.root("ip", "link", "delete", far, check=False)  # a halted host's may still be there
         pair = ["ip", "link", "add", network, "netns", str(host.pid), "type", "veth", "peer", "name", far]

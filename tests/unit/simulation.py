@@ -16,6 +16,7 @@ from daskslurm.protocol.message import VERSION
 from daskslurm.protocol.session import BEATS, DIAL_DEADLINE
 from daskslurm.rundir.records import Request
 from daskslurm.settings.options import Settings
+from daskslurm.slurm.job import JobView
 from tests.unit import nodes
 
 HEAD = "n1"
@@ -144,7 +145,7 @@ class World:
             case actions.Publish():
                 self.soon(events.Published())
             case actions.AskSlurm(job, about_sigterm):
-                view = events.JobView(self.limit or 0, self.limit and self.limit - self.now, **self.view)
+                view = JobView(self.limit or 0, self.limit and self.limit - self.now, **self.view)
                 self.soon(events.SlurmAnswered(job, view if self.slurm_answers else None, about_sigterm))
             case actions.RunCommand():
                 self.command_running = True

@@ -1,0 +1,28 @@
+"""The command line that starts an agent."""
+
+import os
+import shlex
+import sys
+
+from daskslurm.protocol import message
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.settings.options import Settings
+
+
+def agent(run: RunDirectory, settings: Settings) -> list[str]:
+    argv = [*_python(settings), "-P", "-m", "daskslurm.agent", str(run.path), str(settings.start_timeout)]
+    if settings.local:
+        argv.append("local")
+    if os.path.samestat(os.fstat(1), os.fstat(2)):
+        argv.append("merged")
+    if settings.python:
+        argv.append(f"release={message.release()}")
+    return argv
+
+
+def _python(settings: Settings) -> list[str]:
+    """No shell runs it, but it may be written for one."""
+    if not settings.python:
+        return [sys.executable]
+    # Through env, which takes NAME=VALUE ahead of the program, and says so if there is no such program.
+    return ["/usr/bin/env", *(os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(settings.python))]

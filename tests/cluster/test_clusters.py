@@ -1,0 +1,78 @@
+"""At a site with two Slurm clusters."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab import clusters
+from tests.lab.hosts import wait_until
+
+pytestmark = [pytest.mark.slurm, pytest.mark.slurmdbd, pytest.mark.any_dask]
+WHERE = "-- printenv SLURM_CLUSTER_NAME"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_clusters(lab):
+    with clusters.second_cluster(lab):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_there(user):
+    yield
+    try:
+        wait_until(lambda: "owner" not in user.run("squeue -Mother -h"), "the other cluster's jobs to end", 20)
+    finally:
+        user.run("scancel -Mother --user=owner")
+
+
+def test_the_verbs_follow_a_job_and_leave_its_namesake_alone(user):
+    said = user.run("daskslurm submit -M other -N2")
+    job = re.search(r"submitted job (\d+) to cluster other", said)[1]
+    assert user.run("sbatch --parsable --hold --wrap true").strip() == job
+    status = json.loads(user.run(f"daskslurm status --json {job}"))
+    assert (status["state"], status["cluster"], status["workers"]) == ("running", "other", 2)
+    assert f"{job};other" in user.run("daskslurm status")
+    assert user.run(f"daskslurm exec {job} {WHERE}") == "node[03-04]: other\n"
+    assert user.python("import daskslurm; print(daskslurm.connect().submit(abs, -77).result())") == "77\n"
+    user.run(f"daskslurm down {job}")
+    assert "Start worker" in user.run(f"daskslurm logs {job};other")
+    assert user.run("squeue -ho %i").strip() == job
+
+
+def test_an_id_that_both_clusters_have_must_be_told_apart(user):
+    def submit(cluster):
+        return user.run(f"daskslurm submit --detach -M {cluster} --sbatch-arg=--hold").strip().partition(";")[0]
+
+    ids = {"lab": submit("lab"), "other": submit("other")}
+    while ids["lab"] != ids["other"]:
+        behind = min(ids, key=lambda name: int(ids[name]))
+        user.run(f"scancel -M {behind} {ids[behind]}")
+        ids[behind] = submit(behind)
+    assert "on 2 Slurm clusters; name one" in user.run(f"daskslurm down {ids['lab']}", status=2)
+    assert "is cancelled" in user.run(f"daskslurm down {ids['lab']};other")
+    assert user.run("squeue -ho %i").strip() == ids["lab"]
+
+
+@pytest.mark.parametrize("variable", ["SBATCH_CLUSTERS=other", "SLURM_CLUSTERS=other,lab"])
+def test_a_sites_variable_chooses_the_cluster(user, variable):
+    user.run("sbatch -N4 --exclusive --wrap 'sleep 600'")  # so that the other cluster starts it sooner
+    assert "\nother\n" in user.run(f"env {variable} daskslurm submit {WHERE}")
+    assert "ended" in user.run(f"env {variable} daskslurm status")
+
+
+def test_from_python(user):
+    code = "import daskslurm, os\nwith daskslurm.Cluster(clusters='other') as cluster:\n"
+    assert (
+        user.python(code + " print(cluster.get_client().submit(os.getenv, 'SLURM_CLUSTER_NAME').result())") == "other\n"
+    )
+
+
+def test_up_under_salloc(user):
+    assert "\nother\n" in user.run(f"salloc -M other -N2 daskslurm up {WHERE}")
+
+
+def test_a_job_whose_id_sbatch_does_not_give_is_found_there(user):
+    user.write("bin/sbatch", '#!/bin/sh\nexec /usr/bin/sbatch "$@" >/dev/null\n', 0o755)
+    assert "\nother\n" in user.run(["sh", "-c", f"PATH=$PWD/bin:$PATH daskslurm submit -M other {WHERE}"])

@@ -1,0 +1,160 @@
+"""At centres whose rules differ from the lab's."""
+
+import json
+import operator
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import reduce
+
+import pytest
+
+from tests.cluster.test_up import threads_by_host
+from tests.lab import sites
+from tests.lab.hosts import wait_until
+from tests.lab.sites import SITES
+from tests.lab.user import Job, found
+
+pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
+GIB = 2**30
+STRICT = ("mem-is-refused", "new-jobs-need-an-account", "clean-environment", "private-nodes", "no-disk")
+
+
+@pytest.fixture
+def at(lab, user):
+    with ExitStack() as stack:
+
+        def enter(*names):
+            site = reduce(operator.or_, map(SITES.get, names))
+            stack.enter_context(sites.at(lab, site))
+            stack.callback(user.leave)
+            user.env |= site.variables
+
+        yield enter
+
+
+@pytest.mark.parametrize(
+    "names", [STRICT, *(pytest.param((name,), marks=pytest.mark.long) for name in SITES)], ids="+".join
+)
+def test_the_main_job_and_the_verbs(at, user, names):
+    at(*names)
+    log = user.sbatch("--export=ALL -N2 sbatch/tcp.sh python describe.py").wait()
+    assert set(threads_by_host(log)) == {"node01", "node02"}
+    command = "python describe.py my.key"
+    output = user.run(f"daskslurm submit -N2 -t 10 --exclusive -- {command}", env={"DASK_MY__KEY": "kept"})
+    assert {worker["my.key"] for worker in found(output)["workers"].values()} == {"kept"}
+    job = Job(user, re.search(r"submitted job (\d+)", user.run("daskslurm submit -N2"))[1])
+    assert json.loads(user.run(f"daskslurm status --json {job.id}"))["state"] == "running"
+    assert user.run("daskslurm exec -- hostname") == "node01: node01\nnode02: node02\n"
+    user.run("daskslurm down")
+    job.wait()
+
+
+def test_whole_nodes_with_little_of_their_memory_are_warned_of(at, user):
+    at("little-memory-by-default")
+    warning = "holds whole nodes, but only 1 GiB of the 4 GiB of each; pass --mem=0"
+    assert warning in user.sbatch("sbatch/tcp.sh true").wait()
+    assert "warning" not in user.up("-N1", "--dry-run").wait() + user.up("-N1 -c4 --mem=0", "--dry-run").wait()
+
+
+def test_with_private_nodes_each_gives_its_gpus_and_memory(at, user):
+    at("private-nodes")
+    for options in ("-N2 --gpus-per-node=2", "-N2 --gpus=4", "-N2 -n2 --gpus-per-task=2"):
+        job = user.up(f"{options} --mem=2G", "--device cpu -- python describe.py $SLURM_GPUS_ON_NODE")
+        workers = found(job.wait())["workers"].values()
+        assert [worker["$SLURM_GPUS_ON_NODE"] for worker in workers] == ["2", "2"], options
+        assert GIB < max(worker["memory"] for worker in workers) < 2 * GIB
+
+
+def test_nomultithread_gives_a_thread_for_each_core(at, user):
+    at("two-threads-a-core")
+    for options, env, workers in (
+        ("", {}, 3),
+        ("--hint=nomultithread", {}, 2),
+        ("", {"SLURM_HINT": "nomultithread"}, 2),
+    ):
+        assert f"1 node, {workers} workers" in user.up(f"-N1 --exclusive {options}", "--dry-run", env).wait()
+
+
+def test_where_memory_is_not_tracked_a_job_takes_its_cpus_share(at, user):
+    at("memory-is-not-tracked")
+
+    def memory(options, flags=""):
+        return found(user.up(options, f"{flags} -- python describe.py").wait())["workers"]["node02-0"]["memory"]
+
+    assert 3.5 < memory("-N2 --mem=0") / memory("-N2") < 5
+    assert GIB < memory("-N2 --mem=2G") < 2 * GIB
+    assert memory("-N2", "--memory-limit 3GiB") == 3 * GIB
+
+
+def test_down_while_the_nodes_boot(at, lab, user):
+    at("nodes-boot-on-demand")
+    booting = lab.conf.with_name("booting")
+    booting.touch()
+    try:
+        job = Job(user, user.run("daskslurm submit --detach").strip())
+        wait_until(lambda: "CONFIGURING" in user.run("squeue --me -h -o %T"), "the job to get its nodes")
+        assert "its nodes are booting" in user.run(f"daskslurm status {job.id}")
+        assert "is cancelled" in user.run("daskslurm down", deadline=30)
+    finally:
+        booting.unlink()
+    wait_until(lambda: job.field("JobState") == "CANCELLED", "the cancellation")
+
+
+def test_without_a_disk_nothing_is_spilled_to_memory(at, user, alter):
+    at("no-disk")
+    alter("node01", "mount -t tmpfs tmpfs /var/local", "umount /var/local")
+    key = "distributed.worker.memory.spill"
+    worker = found(user.up("-N1", f"-- python describe.py {key}").wait())["workers"]["node01-0"]
+    assert not worker["spill"].startswith("/tmp/") and worker[key] == 0.7
+
+
+def test_clients_come_in_on_the_public_interface(user, alter, firewall, lab):
+    lab.plug(lab.login, "ib0", "10.78.0.250")
+    alter("login", "true", "ip link delete ib0")
+    firewall("node01", "ip saddr 10.77.0.250 tcp dport > 10000 tcp flags & (syn | ack) == syn reject with tcp reset")
+    connect = "import daskslurm; print(daskslurm.connect(%s, timeout=2).submit(abs, -77).result())"
+    job = user.up("-N1").ready()
+    assert "--public-interface" in user.python(connect % job.id, status=1)
+    job = user.up("-N1 -w node01", "--public-interface 10.78.0.0/24").ready()
+    assert "http://10.78.0.1:" in job.log and user.python(connect % job.id) == "77\n"
+    assert "no interface eth9" in user.up("-N1", "--public-interface eth9").wait(69)
+
+
+def test_a_job_starts_though_the_controller_does_not_answer(at, lab, user):
+    at("impatient-clients")
+    gate = "touch {0}-waits; until [ -e {0}-goes ]; do sleep 0.1; done"
+    user.write("bin/srun", f'#!/bin/sh\n{gate.format("srun")}\nexec /usr/bin/srun "$@"\n', 0o755)
+    job = user.batch("-N2", f"{gate.format('up')}; PATH=$PWD/bin:$PATH exec daskslurm up -- true")
+    for program in ("up", "srun"):
+        wait_until((user.directory / f"{program}-waits").exists, lambda: job.log)
+        with sites.frozen_controller(lab):
+            user.write(f"{program}-goes", "")
+            time.sleep(6)
+    assert "waiting for Slurm's controller" in job.wait()
+
+
+def test_a_submission_whose_answer_is_lost_is_followed_and_not_repeated(at, lab, user):
+    at("impatient-clients")
+    gate = "touch waits; until [ -e goes ]; do sleep 0.1; done"
+    user.write("bin/sbatch", f'#!/bin/sh\n{gate}\nexec /usr/bin/sbatch "$@"\n', 0o755)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(user.run, ["sh", "-c", "PATH=$PWD/bin:$PATH daskslurm submit -J once -- echo it ran"])
+        wait_until((user.directory / "waits").exists, "sbatch")
+        with sites.frozen_controller(lab):
+            user.write("goes", "")
+            time.sleep(5)
+        assert "\nit ran\n" in running.result()
+    assert len(user.run("squeue -h -t all -n once").splitlines()) == 1
+
+
+def test_an_interrupt_during_sbatch_leaves_no_job(user):
+    user.write(
+        "bin/sbatch", '#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null; echo accepted >/dev/tty; exec sleep 60\n', 0o755
+    )
+    terminal = user.terminal(["sh", "-c", "PATH=$PWD/bin:$PATH exec daskslurm submit --sbatch-arg=--hold"])
+    terminal.expect("accepted")
+    terminal.type("\x03")
+    terminal.wait(130)
+    assert user.run("squeue --me -h") == ""
