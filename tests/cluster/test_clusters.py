@@ -27,7 +27,20 @@ def nothing_is_left_there(user):
         user.run("scancel -Mother --user=owner")
 
 
+def level_the_ids(user):
+    def use_one(cluster):
+        job = user.run(f"sbatch --parsable -M {cluster} --hold --wrap true").strip().partition(";")[0]
+        user.run(f"scancel -M {cluster} {job}")
+        return int(job)
+
+    last = {name: use_one(name) for name in ("lab", "other")}
+    while last["lab"] != last["other"]:
+        behind = min(last, key=last.get)
+        last[behind] = use_one(behind)
+
+
 def test_the_verbs_follow_a_job_and_leave_its_namesake_alone(user):
+    level_the_ids(user)
     said = user.run("daskslurm submit -M other -N2")
     job = re.search(r"submitted job (\d+) to cluster other", said)[1]
     assert user.run("sbatch --parsable --hold --wrap true").strip() == job
@@ -42,17 +55,14 @@ def test_the_verbs_follow_a_job_and_leave_its_namesake_alone(user):
 
 
 def test_an_id_that_both_clusters_have_must_be_told_apart(user):
-    def submit(cluster):
-        return user.run(f"daskslurm submit --detach -M {cluster} --sbatch-arg=--hold").strip().partition(";")[0]
-
-    ids = {"lab": submit("lab"), "other": submit("other")}
-    while ids["lab"] != ids["other"]:
-        behind = min(ids, key=lambda name: int(ids[name]))
-        user.run(f"scancel -M {behind} {ids[behind]}")
-        ids[behind] = submit(behind)
-    assert "on 2 Slurm clusters; name one" in user.run(f"daskslurm down {ids['lab']}", status=2)
-    assert "is cancelled" in user.run(f"daskslurm down {ids['lab']};other")
-    assert user.run("squeue -ho %i").strip() == ids["lab"]
+    level_the_ids(user)
+    here, there = (
+        user.run(f"daskslurm submit --detach -M {name} --sbatch-arg=--hold").strip() for name in ("lab", "other")
+    )
+    assert there == f"{here};other"
+    assert "on 2 Slurm clusters; name one" in user.run(f"daskslurm down {here}", status=2)
+    assert "is cancelled" in user.run(f"daskslurm down {there}")
+    assert user.run("squeue -ho %i").strip() == here
 
 
 @pytest.mark.parametrize("variable", ["SBATCH_CLUSTERS=other", "SLURM_CLUSTERS=other,lab"])

@@ -26,22 +26,27 @@ def test_the_workers_and_the_command_run_in_the_image(user, python):
     )
 
 
-def test_the_time_limit_and_a_requeue(user, python):
+def test_a_warning_and_a_requeue(user, python):
     code = "import daskslurm, os, sys, time\nprint('waiting')\n"
     code += "while 'SLURM_RESTART_COUNT' not in os.environ:\n time.sleep(0.1)\n if daskslurm.ending(): sys.exit(99)"
-    flags = ["--python", python, "--max-requeues=1", "--grace=5m", "--", "python", "-c", code]
+    flags = ["--python", python, "--max-requeues=1", "--", "python", "-c", code]
     job = user.up("-N2 -t 60 --requeue --open-mode=append", flags).expect("\nwaiting\n")
-    user.run(f"scontrol update job={job.id} TimeLimit=1")  # only Slurm knows, and the head cannot ask it
-    job.expect("the time limit is")
+    user.run(f"scancel --signal=USR1 --batch {job.id}")
     wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
-    user.run(f"scontrol update job={job.id} StartTime=now TimeLimit=60")
+    user.run(f"scontrol update job={job.id} StartTime=now")
     assert job.wait(deadline=200).count("\nwaiting\n") == 2
+
+
+def test_the_time_limit_is_told_from_a_cancellation(user, python):
+    job = user.up("-N2 -t 60", ["--python", python]).ready()
+    user.lab.login.root("scontrol", "update", f"job={job.id}", "EndTime=now")  # which only the launcher can ask about
+    assert "the time limit was reached" in job.wait(None) and job.record("outcome")["status"] == 124
 
 
 def test_a_death_in_the_image_is_reported(user, python):
     job = user.up("-N2", ["--python", python]).ready()
     user.kill("node02", *user.pids("node02", r"^/opt/env/bin/python .*daskslurm\.agent"))
-    assert re.search(r"node02.*the agent died", job.wait(70))
+    assert re.search(r"failed on node02 .*\n  cause  the agent died", job.wait(70))
     user.assert_nothing_left()
 
 

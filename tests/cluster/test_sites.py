@@ -2,7 +2,9 @@
 
 import json
 import operator
+import os
 import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,12 +14,13 @@ import pytest
 
 from tests.cluster.test_up import threads_by_host
 from tests.lab import sites
-from tests.lab.hosts import wait_until
+from tests.lab.hosts import HAS_CGROUPS, wait_until
 from tests.lab.sites import SITES
 from tests.lab.user import Job, found
 
 pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
 GIB = 2**30
+NEWER_SLURM = "one-oom-kills-the-step"
 STRICT = ("mem-is-refused", "new-jobs-need-an-account", "clean-environment", "private-nodes", "no-disk")
 
 
@@ -35,7 +38,9 @@ def at(lab, user):
 
 
 @pytest.mark.parametrize(
-    "names", [STRICT, *(pytest.param((name,), marks=pytest.mark.long) for name in SITES)], ids="+".join
+    "names",
+    [STRICT, *(pytest.param((name,), marks=pytest.mark.long) for name in SITES if name != NEWER_SLURM)],
+    ids="+".join,
 )
 def test_the_main_job_and_the_verbs(at, user, names):
     at(*names)
@@ -83,7 +88,7 @@ def test_where_memory_is_not_tracked_a_job_takes_its_cpus_share(at, user):
     def memory(options, flags=""):
         return found(user.up(options, f"{flags} -- python describe.py").wait())["workers"]["node02-0"]["memory"]
 
-    assert 3.5 < memory("-N2 --mem=0") / memory("-N2") < 5
+    assert 3.5 < memory("-N2 -c4", "--workers-per-node 1") / memory("-N2") < 5
     assert GIB < memory("-N2 --mem=2G") < 2 * GIB
     assert memory("-N2", "--memory-limit 3GiB") == 3 * GIB
 
@@ -104,10 +109,41 @@ def test_down_while_the_nodes_boot(at, lab, user):
 
 def test_without_a_disk_nothing_is_spilled_to_memory(at, user, alter):
     at("no-disk")
-    alter("node01", "mount -t tmpfs tmpfs /var/local", "umount /var/local")
+    lab = user.lab.directory  # it stays writable, inside a /var/tmp that is not
+    read_only = f"mount --bind {lab} {lab}; mount --rbind /var/tmp /var/tmp; mount -o remount,bind,ro /var/tmp"
+    alter("node01", read_only, f"umount --lazy /var/tmp; umount --lazy {lab}")
     key = "distributed.worker.memory.spill"
-    worker = found(user.up("-N1", f"-- python describe.py {key}").wait())["workers"]["node01-0"]
-    assert not worker["spill"].startswith("/tmp/") and worker[key] == 0.7
+    worker = found(user.up("-N1 -w node01", f"-- python describe.py {key}").wait())["workers"]["node01-0"]
+    assert worker["spill"].startswith(str(user.directory)) and worker[key] == 0.7
+    log = user.batch("-N1 -w node01", f"cd /; daskslurm up -- python {user.directory}/describe.py {key}").wait()
+    assert found(log)["workers"]["node01-0"][key] is False and "spilling is off" in log
+
+
+def test_nodes_without_the_home_get_the_fix_and_work_with_it(user, alter):
+    hidden = user.write("home/.profile", "").parent
+    os.chown(hidden, user.uid, user.uid)
+    for node in user.lab.nodes:
+        alter(node.name, f"mount -t tmpfs -o ro tmpfs {hidden}", f"umount {hidden}")
+    env = {"HOME": hidden, "DASKSLURM_HOME": ""}
+    assert "set DASKSLURM_HOME" in user.run("daskslurm submit -N2 -- true", status=69, env=env)
+    user.run("daskslurm submit -N2 -- python describe.py", env={"HOME": hidden})
+
+
+def test_nodes_of_another_architecture_need_their_own_python(user):
+    submit = "setarch linux32 daskslurm submit"
+    refusal = user.run(f"{submit} -- true", status=2)
+    assert f"the nodes are {os.uname().machine}" in refusal and "--setup" in refusal and "submitted" not in refusal
+    user.write("env/python", f'#!/bin/sh\necho their python\nexec {sys.executable} "$@"\n', 0o755)
+    assert "\ntheir python\n" in user.run(f"{submit} --setup 'PATH=$PWD/env:$PATH' -- true")
+
+
+def test_a_worker_that_the_kernel_kills_for_memory_leaves_the_step_alone(at, user):
+    if not HAS_CGROUPS or int(re.search(r"\d+", user.run("srun --version"))[0]) < 24:
+        pytest.skip("needs memory cgroups, and Slurm 24.11")
+    at("one-oom-kills-the-step")
+    code = "import distributed; c = distributed.Client(); print(repr(c.submit(lambda: b'x' * 2**32).exception())[:12])"
+    flags = ["--memory-limit=0", "--set=distributed.scheduler.allowed-failures=0", "--", "python", "-c", code]
+    assert "\nKilledWorker\n" in user.up("-N1 --mem=1G", flags).wait()
 
 
 def test_clients_come_in_on_the_public_interface(user, alter, firewall, lab):

@@ -66,6 +66,7 @@ def second_cluster(lab):
 def _start(lab, own, undo):
     nodes = lab.nodes[-2:]
     conf = lab.conf.read_text().replace("ClusterName=lab", "ClusterName=other\nSlurmctldPort=7817\nSlurmdPort=7818")
+    conf += f"FirstJobId={re.search(r'NEXT_JOB_ID *= (.+)', lab.login.root('scontrol', 'show', 'config'))[1]}\n"
     conf = conf.replace(f"{lab.directory}/state", f"{own}/state").replace(f"{lab.directory}/hosts/%n/", f"{own}/%n-")
     conf = re.sub(r"NodeName=\S+", f"NodeName={nodes[0].name},{nodes[1].name}", conf)
     # The two clusters' job ids would meet in one cgroup.

@@ -46,6 +46,7 @@ SITES = {
     "no-disk": Site(memory_mounts=("/tmp",)),
     "two-threads-a-core": Site(node=" Sockets=1 CoresPerSocket=2 ThreadsPerCore=2"),
     "memory-is-not-tracked": Site({"SelectTypeParameters": "CR_CPU", "DefMemPerCPU": None}),
+    "one-oom-kills-the-step": Site({"TaskPluginParam": "OOMKillStep"}),
     "nodes-boot-on-demand": Site({"PrologSlurmctld": "{lab}/etc/boot"}),
 }
 

@@ -6,6 +6,7 @@ alone sets it apart. Memory is enforced; CPUs and GPUs are only declared.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -85,7 +86,7 @@ class Lab:
         hosts = [self.login, *self.nodes]
 
         def daemons():
-            return [line for host in hosts for line in host.processes(0).values() if line.startswith("slurm")]
+            return [line for host in hosts for line in host.processes(0).values() if re.match("slurm(?!dbd)", line)]
 
         wait_until(lambda: not daemons(), lambda: f"these to end: {daemons()}")
         self.login.root("slurmctld", "-c")

@@ -1,4 +1,5 @@
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 import pytest
 
@@ -97,3 +98,17 @@ def test_the_spill_directory_avoids_memory_unless_asked(tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", str(tmp_path))
     assert spill.find_disk("$SCRATCH/a").path == f"{tmp_path}/a"
     assert not spill.find_disk("$NO_SUCH_VARIABLE/a").writable
+
+
+@pytest.mark.parametrize(
+    ("mount", "kind"),
+    [
+        ("x /tmp overlay rw,lowerdir=/image,upperdir=/run/up 0 0", "memory"),
+        ("x /tmp overlay rw,lowerdir=/image,upperdir=/data/up 0 0", "local"),
+        ("x /tmp virtiofs rw 0 0", "network"),
+        ("x /tmp afs rw 0 0", "network"),
+    ],
+)
+def test_what_counts_as_a_local_disk(mount, kind):
+    filesystem = spill.filesystem_of(Path("/tmp/a"), f"x / ext4 rw 0 0\nx /run tmpfs rw 0 0\n{mount}")
+    assert spill.Disk("/tmp/a", filesystem).kind == kind

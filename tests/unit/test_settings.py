@@ -3,7 +3,7 @@ import pytest
 
 from daskslurm.errors import UsageError
 from daskslurm.process import environment
-from daskslurm.settings import kinds, sources
+from daskslurm.settings import kinds, other_names, sources
 from daskslurm.settings.resolve import resolve
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -24,6 +24,10 @@ def from_file(tmp_path, content, given=None, environ=None):
         ("fabric_check", [False, "False", 0, "no", "Off"], "off"),
         ("memory_limit", ["4G", "4GB", "4 gb", 4e9, "4e9", 4000000000], 4 * 10**9),
         ("memory_limit", ["4GiB", "4 GiB", "4096Mi"], 4 * 2**30),
+        ("memory_limit", [0, "0", "none"], 0),
+        ("memory_limit", [0.25, "0.25"], 0.25),
+        ("mem", ["12GiB", "12 GiB", "12.0G", 12 * 2**30], "12288M"),
+        ("mem", ["12G", "12g"], "12G"),
         ("start_timeout", [90, "90", "90s", "1.5m", "90 seconds", "0:01:30"], 90),
         ("start_timeout", ["1:30:00", "1.5h"], 5400),
         ("idle_timeout", ["none", False, 0, "0s"], None),
@@ -52,7 +56,10 @@ def test_spellings(name, spellings, value):
         ("daskslurm: {time: 1:00:00}", ["3600", "in quotes"]),
         ("daskslurm: {env: {DEBUG: yes}}", ["DEBUG in quotes"]),
         ("daskslurm: {worker-option: {interface: ib0}}", ["use --interface"]),
-        ("distributed: {worker: {memroy: {target: 0.5}}}", ["nearest is 'distributed.worker.memory.target'"]),
+        ("daskslurm: {set: {distributed.worker.memroy.target: 0.5}}", ["is 'distributed.worker.memory.target'"]),
+        ("distributed: {worker: {memory: {target: 75%}}}", ["distributed.worker.memory.target", "a fraction"]),
+        ("daskslurm: {walltime: '1:00:00'}", ["its equivalent here is time"]),
+        ('daskslurm: {python: "apptainer exec \'x"}', ["close its quotes"]),
         ("daskslurm: {preset: gup, presets: {gpu: {}}}", ["nearest is 'gpu'"]),
         ("daskslurm: {presets: {gpu: {mdoe: ib}}, preset: gpu}", ["preset gpu in", "nearest is 'mode'"]),
         ("daskslurm: {security: tls, mode: ib}", ["UCX would ignore it"]),
@@ -165,3 +172,41 @@ def test_large_config_reaches_dask_whole_in_variables_that_linux_takes():
     assert all(len(f"{name}={value}".encode()) < 2**17 for name, value in variables.items())
     read = dask.config.collect_env(variables)
     assert {key: dask.config.get(key, config=read) for key in config} == config
+
+
+def test_a_config_file_may_hold_what_dask_ignores(tmp_path, capsys):
+    settings = from_file(tmp_path, "scheduler-file: x\ndistributed: {worker: {memroy: {target: 0.5}}}")
+    assert settings.set == {"scheduler-file": "x", "distributed.worker.memroy.target": 0.5}
+    assert "nearest is 'distributed.worker.memory.target'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("typed", "value"), [("0.75", 0.75), (" .75", 0.75), ("False", False)])
+def test_a_quoted_number_is_the_number(tmp_path, typed, value):
+    key, content = "distributed.worker.memory.target", f"distributed: {{worker: {{memory: {{target: '{typed}'}}}}}}"
+    assert from_file(tmp_path, content).set[key] == value
+    assert resolve({}, {"DASK_CONFIG": str(tmp_path / "my.yaml")}).set == {key: value}
+    assert resolve({"worker_set": {key: typed}}, {}).worker_set == {key: value}
+    assert (
+        resolve({}, {"DASK_CONFIG": str(tmp_path / "my.yaml"), "DASK_DISTRIBUTED__WORKER__MEMORY__TARGET": "0.5"}).set
+        == {}
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--comment demo", ["--comment=demo"]),
+        ("--comment=two words", ["--comment=two words"]),
+        ("--comment 'two words'", ["--comment=two words"]),
+        ("#SBATCH -p gpu --hold  # why", ["-pgpu", "--hold"]),
+    ],
+)
+def test_a_directive_as_people_write_it(line, words):
+    assert list(resolve({"sbatch_arg": [line]}, {}).sbatch_arg) == words
+
+
+def test_dask_jobqueues_keywords():
+    settings = resolve(other_names.from_jobqueue({"cores": 4, "memory": "1GB", "queue": "q", "job_cpu": 8}), {})
+    assert (settings.cpus_per_task, settings.mem, settings.partition) == ("8", "954M", "q")
+    with pytest.raises(UsageError, match="the same option"):
+        other_names.from_jobqueue({"queue": "a", "partition": "b"})

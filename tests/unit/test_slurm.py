@@ -52,7 +52,7 @@ def test_a_job_as_scontrol_shows_it():
         False,
         "/my dir/out",
     )
-    assert found.shares == {"a08": Share(2**32, 3), "a09": Share(2**32, 3), "b1": Share(None, 0)}
+    assert found.shares == {"a08": Share(2**32, 3, 5), "a09": Share(2**32, 3, 5), "b1": Share(None, 0, 1)}
 
 
 @pytest.mark.parametrize(
@@ -92,3 +92,17 @@ def test_all_the_cpus_of_a_job():
 @pytest.mark.parametrize(("limit", "ahead"), [(3600, 120), (240, 120), (60, 30)])
 def test_grace_is_scaled_down_for_short_jobs(limit, ahead):
     assert limit - warning_time(Allocation("1", limit, limit), 120) == ahead
+
+
+@pytest.mark.parametrize(
+    ("asked", "each", "total"),
+    [
+        ("TresPerNode=gres:gpu:a100:2", 2, 4),
+        ("TresPerNode=gres/gpu", 1, 2),
+        ("TresPerJob=gres/gpu=3", None, 3),
+        ("", 0, 0),
+    ],
+)
+def test_gpus_where_node_data_is_private(asked, each, total):
+    found = job.parse("7", SHOWN.partition("     Nodes=")[0] + f"   NodeList=n[1-2]\n   {asked}\n")
+    assert found.shares == dict.fromkeys(["n1", "n2"], Share(gpus=each)) and found.gpus == (total,)
