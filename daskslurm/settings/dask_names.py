@@ -51,8 +51,8 @@ def _check_keyword(keyword: str) -> None:
 
 
 @functools.cache
-def _defaults() -> Any:
-    path = _file("distributed", "distributed.yaml")
+def _defaults(package: str = "distributed") -> Any:
+    path = _file(package, f"{package}.yaml")
     return sources.parse_yaml(path) if path else {}
 
 
@@ -71,8 +71,19 @@ def check_key(key: str) -> None:
         tree = children[part]
 
 
-def unquoted_numbers(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are text where distributed computes with a number. It would fail on them only later."""
+def corrections(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that Dask takes at first and fails on later, as they were meant."""
+    return _empty_sections(config) | _unquoted_numbers(config)
+
+
+def _empty_sections(config: Mapping[str, Any]) -> dict[str, Any]:
+    """YAML reads one as None, which breaks every later refresh of the config."""
+    empty = [key for key, value in config.items() if value is None]
+    known = [sources.canonical(key) for key in kinds.flatten(_defaults("dask") | _defaults())] if empty else []
+    return {key: {} for key in empty if any(name.startswith(f"{sources.canonical(key)}.") for name in known)}
+
+
+def _unquoted_numbers(config: Mapping[str, Any]) -> dict[str, Any]:
     texts = {key: value for key, value in config.items() if isinstance(value, str) and key.startswith("distributed.")}
     if not texts:
         return {}

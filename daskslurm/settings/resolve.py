@@ -35,18 +35,18 @@ def resolve(
     settings = Settings(**_merge(below + above))
     _check_sizes(settings)
     dask_config = {key: value for source in files + above for key, value in source.dasks.items()}
-    return _reconcile(_with_numbers(settings, dask_config), dask_config | settings.set)
+    return _reconcile(_corrected(settings, dask_config), dask_config | settings.set)
 
 
-def _with_numbers(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
+def _corrected(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
     given = set(map(sources.canonical, settings.set))
     strongest = {sources.canonical(name): value for name, value in dask_config.items()}
-    stored = dask_names.unquoted_numbers({name: value for name, value in strongest.items() if name not in given})
+    stored = dask_names.corrections({name: value for name, value in strongest.items() if name not in given})
     return dataclasses.replace(
         settings,
-        set=stored | settings.set | dask_names.unquoted_numbers(settings.set),
-        scheduler_set=settings.scheduler_set | dask_names.unquoted_numbers(settings.scheduler_set),
-        worker_set=settings.worker_set | dask_names.unquoted_numbers(settings.worker_set),
+        set=stored | settings.set | dask_names.corrections(settings.set),
+        scheduler_set=settings.scheduler_set | dask_names.corrections(settings.scheduler_set),
+        worker_set=settings.worker_set | dask_names.corrections(settings.worker_set),
     )
 
 
@@ -62,18 +62,29 @@ def _check_sizes(settings: Settings) -> None:
 def _explicit_file(path: Path, stronger: list[Source]) -> Source:
     """Dask will not read this file by itself, so its own keys travel as `set`."""
     file = sources.read_file(path)
-    for name, value in file.dasks.items():
-        if name.replace("-", "_") in OPTIONS and value is not None and sources.canonical(name) != "scheduler-file":
-            raise UsageError(f"{name!r} in {file.name} is at the top level", "put it under `daskslurm:`")
-        try:
-            dask_names.check_key(name)
-        except ValueError as error:  # a file may be written for several releases of Dask
-            print(f"daskslurm: warning: {file.name}: {error}", file=sys.stderr)
+    _check_dasks_keys(file)
     beaten = {key for source in stronger for key in source.dasks}
     kept = {key: value for key, value in file.dasks.items() if sources.canonical(key) not in beaten}
     combined = _parse(Source(file.name, {"set": kept}, kept))["set"] | _parse(file).get("set", {})
     ours = {name: value for name, value in file.ours.items() if _name(name) != "set"}
     return Source(file.name, ours | {"set": combined}, kept)
+
+
+def _check_dasks_keys(file: Source) -> None:
+    """Dask takes any key, so a likely slip gets only a warning, unless the file can mean nothing else."""
+    misplaced = [name for name in file.dasks if _name(name) in OPTIONS and _name(name) != "scheduler_file"]
+    slips = [
+        UsageError(f"{name!r} in {file.name} is at the top level", "put it under `daskslurm:`") for name in misplaced
+    ]
+    if slips and not file.ours and len(misplaced) == len(file.dasks):
+        raise slips[0]
+    for name in file.dasks:
+        try:
+            dask_names.check_key(name)
+        except ValueError as error:
+            slips.append(UsageError(f"{file.name}: {error}"))
+    for slip in slips:
+        print(f"daskslurm: warning: {slip}", file=sys.stderr)
 
 
 def _preset(name: str, files: list[Source]) -> list[Source]:

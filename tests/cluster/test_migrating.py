@@ -14,7 +14,9 @@ MEMORY = "distributed.worker.memory"
 
 @pytest.mark.parametrize("through", ["--config", "DASK_CONFIG"])
 def test_empty_sections_and_quoted_numbers(user, through):
-    content = 'distributed:\n  dashboard:\n  scheduler:\n  worker:\n    profile:\n    memory: {target: "0.55"}\n'
+    content = (
+        'array:\ndistributed:\n  dashboard:\n  scheduler:\n  worker:\n    profile:\n    memory: {target: "0.55"}\n'
+    )
     path = user.write("dask.yaml", content)
     flags, env = (f"--config {path}", {}) if through == "--config" else ("", {"DASK_CONFIG": path})
     roles = found(user.up("-N1", f"{flags} -- python describe.py {MEMORY}.target array.chunk-size", env).wait())
@@ -101,7 +103,8 @@ def test_dask_jobqueues_keywords_and_sbatchs_flags(user):
     keywords = "cores=2, memory='2GiB', processes=1, queue='main', walltime='00:10:00', "
     keywords += "job_extra_directives=['--comment demo', '-w node03'], job_script_prologue=['export A=b']"
     code = f"import daskslurm, os; cluster = daskslurm.Cluster({keywords})\n"
-    code += "print(cluster.get_client().submit(os.getenv, 'A').result(), flush=True); os.system('squeue --me -ho %c,%m,%l,%k,%N')"
+    code += "print(cluster.get_client().submit(os.getenv, 'A').result(), flush=True)\n"
+    code += "os.system('squeue --me -ho %c,%m,%l,%k,%N')"
     assert user.python(code) == "b\n2,2G,10:00,demo,node03\n"
     flags = "-n 2 --gres gpu:1 --mem-per-cpu 0.5GiB --sbatch-arg=--hold"
     job = Job(user, user.run(f"daskslurm submit --detach {flags}").strip())

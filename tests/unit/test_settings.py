@@ -175,9 +175,10 @@ def test_large_config_reaches_dask_whole_in_variables_that_linux_takes():
 
 
 def test_a_config_file_may_hold_what_dask_ignores(tmp_path, capsys):
-    settings = from_file(tmp_path, "scheduler-file: x\ndistributed: {worker: {memroy: {target: 0.5}}}")
-    assert settings.set == {"scheduler-file": "x", "distributed.worker.memroy.target": 0.5}
-    assert "nearest is 'distributed.worker.memory.target'" in capsys.readouterr().err
+    settings = from_file(tmp_path, "scheduler-file: x\ngpus: 2\ndistributed: {worker: {memroy: {target: 0.5}}}")
+    assert settings.set == {"scheduler-file": "x", "gpus": 2, "distributed.worker.memroy.target": 0.5}
+    top_level, misspelt = capsys.readouterr().err.splitlines()
+    assert "'gpus' in" in top_level and "nearest is 'distributed.worker.memory.target'" in misspelt
 
 
 @pytest.mark.parametrize(("typed", "value"), [("0.75", 0.75), (" .75", 0.75), ("False", False)])
