@@ -52,5 +52,5 @@ def unknown(error: click.NoSuchOption) -> str:
     if equivalent := other_names.equivalent(name):
         return f"there is no option {name}; {equivalent}"
     if error.ctx and error.ctx.command.name == "submit":
-        return f"{error.format_message()} If it is sbatch's, pass it as --sbatch-arg={name}=VALUE."
+        return f"{error.format_message()} If it is sbatch's, pass it and its value as --sbatch-arg='{name} ...'."
     return error.format_message()

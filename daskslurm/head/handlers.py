@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 
-# These catch it for ends of their own, or to pass it to processes that may have no handler.
-_CATCH_FOR_OTHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "prterun", "timeout", "java")
+# Any other program that has children is taken for a wrapper, as uv and make are. It would pass the signal on, or die.
+_RUN_SCRIPTS = re.compile(r"(ba|da|z|k|t?c)?sh|(python|perl)[\d.]*|R|julia")
+_CATCH_FOR_THEMSELVES = ("srun", "java", "node")
 _MOST_SCRIPT_BYTES = 2**20
 
 
@@ -16,9 +17,11 @@ def find(pid: int, number: int) -> list[psutil.Process]:
     """The topmost ones, since a script that traps a signal passes it on as it sees fit."""
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
-        if process.name() not in _CATCH_FOR_OTHERS and _handles(process, number):
+        program, children = Path(process.exe()).name, process.children()
+        is_the_users = _RUN_SCRIPTS.fullmatch(program) if children else program not in _CATCH_FOR_THEMSELVES
+        if is_the_users and _handles(process, number):
             return [process]
-        return [found for child in process.children() for found in find(child.pid, number)]
+        return [found for child in children for found in find(child.pid, number)]
     return []
 
 
@@ -33,12 +36,14 @@ def _handles(process: psutil.Process, number: int) -> bool:
 
 
 def _sets_trap(bash: psutil.Process, number: int) -> bool:
+    """Going by the last trap for it in the lines that bash has read so far."""
     source = " ".join(bash.cmdline())
     if (script := Path(f"/proc/{bash.pid}/fd/255")).is_file():
+        position = int(Path(f"/proc/{bash.pid}/fdinfo/255").read_text().split()[1])
         with script.open(errors="replace") as file:
-            source = file.read(_MOST_SCRIPT_BYTES)
+            source = file.read(min(position, _MOST_SCRIPT_BYTES))
     name = signal.Signals(number).name.removeprefix("SIG")
-    action = r"""(?:'[^']*'|"[^"]*"|[^\s'"]+)"""
-    return bool(
-        re.search(rf"^[^#\n]*\btrap +(?:-- +)?{action}(?: +\w+)* +(?:SIG)?(?:{name}|{number})\b", source, re.MULTILINE)
-    )
+    action = r"""('[^']*'|"(?:[^"\\]|\\.)*"|[^\s'"]+)"""
+    trap = rf"\btrap +(?:-- +)?{action}(?: +\w+)* +(?:SIG)?(?:{name}|{number})\b"
+    actions = re.findall(trap, re.sub(r"(?m)^\s*#.*", "", source))
+    return bool(actions) and actions[-1] != "-"

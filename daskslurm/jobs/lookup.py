@@ -181,6 +181,10 @@ def find(job_id: str | int | None, ended_too: bool = False) -> JobStatus:
     if job_id is None:
         return _only(ended_too)
     name, named = _split(str(job_id))
+    if tasks := re.fullmatch(r"(\d+)_\[(\d+)(.*)\]", name):  # as squeue shows those that wait
+        if tasks[3].partition("%")[0]:
+            raise UsageError(f"{name} is several jobs", f"name one, as in {tasks[1]}_{tasks[2]}")
+        name = f"{tasks[1]}_{tasks[2]}"
     if not is_id(name):
         raise UsageError(f"{name!r} is not a job id", "`daskslurm status` lists yours")
     if not paths.is_job_id(name):
@@ -199,15 +203,22 @@ def _locate(name: str, named: str) -> tuple[JobDirectory, Entry | None] | None:
         return next(((job, None) for job in JobDirectory.all(paths.LOCAL) if job.id == name), None)
     stored = [job for cluster in paths.cluster_names() for job in JobDirectory.all(cluster) if job.id == name]
     stored.sort(key=JobDirectory.changed, reverse=True)
-    found = []
+    found, unseen = [], []
     for cluster in [named] if named else dict.fromkeys([*(job.cluster for job in stored), *_usual_clusters()]):
         job = JobDirectory.of(cluster, name)
         queued = queue.mine(cluster) if named and asks_slurm(job) else _queue(cluster)
-        if queued is not None and (name in queued or job in stored):
+        if queued is None:
+            unseen += [job] if job in stored and not _has_ended(job) else []
+        elif name in queued or job in stored:
             found.append((job, queued.get(name)))
-    if len(live := [job.full_id for job, entry in found if entry and job in stored]) > 1:
-        raise UsageError(f"you have a job {name} on {len(live)} Slurm clusters", f"name one, as in '{live[0]}'")
+    live = [job for job, entry in found if entry and (job in stored or unseen)] + unseen
+    if len(live) > 1:
+        raise UsageError(f"you have a job {name} on {len(live)} Slurm clusters", f"name one, as in '{live[0].full_id}'")
     return min(found, key=lambda pair: pair[1] is None, default=None)
+
+
+def _has_ended(job: JobDirectory) -> bool:
+    return bool((run := job.latest_run()) and (run.path / Outcome.FILE).exists())
 
 
 def _only(ended_too: bool) -> JobStatus:

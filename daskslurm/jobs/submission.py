@@ -56,14 +56,17 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
 
 
 def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str], to_keep: bool = False) -> str:
-    """A script that is printed to be kept holds this shell's variables only where it is known to need them."""
+    """A script that is printed to be kept holds none of this shell's variables, which may be secrets."""
     if settings.local:
         raise UsageError("a submitted job cannot be local", "use `daskslurm up --local`")
     argv = [_python(settings), "-P", "-m", "daskslurm", "up", *_flags(given, settings)]
     if command:
         argv += ["--", *command]
     home = {paths.HOME_VARIABLE: str(paths.home())} if paths.HOME_VARIABLE in os.environ else {}
-    carried = [] if to_keep and "SBATCH_EXPORT" not in os.environ else _carried()
+    chosen = any(word.startswith("--export") for word in settings.sbatch_arg)
+    carried = [] if to_keep or chosen else _carried()
+    if to_keep and not chosen and not os.environ.get("SBATCH_EXPORT", "ALL").startswith("ALL"):
+        print("daskslurm: warning: jobs here start with a clean environment; use sbatch --export=ALL", file=sys.stderr)
     lines = [*carried, *_exports(home), *settings.setup, *_exports(secret_flags.as_variables(given))]
     return batch.script(directives(settings), lines, argv)
 

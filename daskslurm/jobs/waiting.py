@@ -9,11 +9,11 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.jobs import control, lookup
 from daskslurm.jobs.lookup import JobStatus
-from daskslurm.protocol.hellos import Down
+from daskslurm.protocol.hellos import Down, Ping
 from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures, tails
 from daskslurm.rundir import paths, store
-from daskslurm.rundir.records import Phase, Progress, Ready, Request
+from daskslurm.rundir.records import Outcome, Phase, Progress, Ready, Request
 from daskslurm.slurm import clusters, commands, queue
 from daskslurm.slurm import job as slurm_job
 
@@ -30,18 +30,20 @@ def follow(first: JobStatus) -> Iterator[JobStatus]:
                 break
     job, entry, run = first.job, first.entry, first.job.latest_run()
     questions = store.pauses(first=0.5, longest=15)
-    answered = time.monotonic()
-    next_question = answered + next(questions)
+    next_question, first_failure = time.monotonic() + next(questions), None
     yield first
     for pause in store.pauses(first=0.05, longest=0.5):
         time.sleep(pause)
         earlier, run = run, job.latest_run()
         if lookup.asks_slurm(job) and (time.monotonic() > next_question or run != earlier):
             try:
-                entry, answered = queue.mine(job.cluster, once=True).get(job.id), time.monotonic()
-            except DaskSlurmError:
-                if time.monotonic() - answered > commands.PATIENCE:
-                    raise
+                entry, first_failure = queue.mine(job.cluster, once=True).get(job.id), None
+            except DaskSlurmError as error:
+                first_failure = first_failure or time.monotonic()
+                if time.monotonic() - first_failure > commands.PATIENCE:
+                    if not (run and (run.read(Outcome) or control.ask(run, Ping))):
+                        raise commands.NoAnswer(error.cause, error.fix) from None
+                    first_failure = None
             next_question = time.monotonic() + next(questions)
         yield lookup.status_of(job, entry)
 

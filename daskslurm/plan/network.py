@@ -109,14 +109,14 @@ def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], force
 
 def published(head: NodeFacts, network: Network, local: bool, wanted: str | None = None) -> Interface:
     """Where login nodes are most likely to reach: at the host name's address, else off the fast network."""
+    if local:
+        return network.head
     if wanted:
         if chosen := [one for one in head.interfaces if _matches(one, wanted)]:
             return chosen[0]
         present = ", ".join(f"{one.name} ({one.subnet})" for one in head.interfaces)
         cause = f"no interface {wanted} with an address; this node has {present}"
         raise DaskSlurmError(cause, "leave out --public-interface, or pass one of those names or subnets")
-    if local:
-        return network.head
     outward = [one for one in head.interfaces if one.leads_out]
     named = [one for one in outward if one.address in head.name_addresses]
     ordinary = [one for one in outward if one.kind not in _FABRICS and not one.name.startswith(_FABRIC_NAMES)]

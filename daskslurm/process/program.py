@@ -1,13 +1,15 @@
 """What a command line shows of the script that it runs."""
 
 import os
+import re
 from collections.abc import Sequence
 
 
 def script_of(command: Sequence[str], directory: str) -> str | None:
     scripts = [word for word in command if word.endswith(".py")]
     scripts += [word for word in command[:1] if "/" in word and "python" not in os.path.basename(word)]
-    scripts += [word for word in command[1:2] if "/" in word and "python" in os.path.basename(command[0])]
+    if command and "python" in os.path.basename(command[0]):
+        scripts += [word for word in command[1:] if not re.fullmatch(r"-[bBdEIOPqsSuv]+", word)][:1]
     files = (os.path.realpath(os.path.join(directory, script)) for script in scripts)
     return next(filter(os.path.isfile, files), None)
 

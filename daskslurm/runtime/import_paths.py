@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,8 +29,18 @@ def _of_process(process: psutil.Process) -> tuple[str, ...]:
     environ, argv = process.environ(), process.cmdline()
     if ENDING_VARIABLE not in environ or environ.get(RUN_VARIABLE) != os.environ[RUN_VARIABLE]:
         return ()
+    if "from multiprocessing." in " ".join(argv) and (parent := process.parent()):  # it has its parent's paths
+        return _of_process(parent)
     directories = [process.cwd(), environ.get("PWD", "/")]  # a script may have left the one that it started in
     return program.import_paths(argv, next((one for one in directories if program.script_of(argv, one)), process.cwd()))
+
+
+def namesakes(first: str, second: str) -> list[str]:
+    """The modules that two scripts' directories both have."""
+    if first == second:
+        return []
+    names = [{module.name for module in pkgutil.iter_modules([directory])} for directory in (first, second)]
+    return sorted(names[0] & names[1])
 
 
 class ImportPaths(distributed.WorkerPlugin):

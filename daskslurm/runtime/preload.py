@@ -43,8 +43,11 @@ def load(spec: Spec) -> None:
         _load_for_workers(spec, _has_gpus(spec))
     # Only now, so that a user's file cannot shadow a module of Dask's, nor slow down the search for one.
     sys.path[:0] = spec.import_paths
+    for file in (name for name in spec.shared.preload if name.endswith(".py")):  # each worker runs it by itself
+        if not os.path.isfile(file):
+            raise DaskSlurmError(f"{file} is not a file on this node", "correct --preload")
     for name in spec.shared.preload if forks_workers else ():
-        if name.endswith(".py"):  # each worker runs a file by itself
+        if name.endswith(".py"):
             continue
         _require(name, "correct --preload, or install the module")
         if started := _started_device():

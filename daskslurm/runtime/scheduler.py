@@ -30,6 +30,7 @@ class Scheduler(distributed.Scheduler):
     def __init__(self, tell_head: Callable[[Message], None], paths: Sequence[str], **options: Any) -> None:
         super().__init__(**options)
         self._paths = tuple(paths)
+        self._paths_in_use: dict[str, tuple[str, ...]] = {}  # by connected client, the earliest first
         self.close_reason = ""
         self._tell_head = tell_head
         self._paused = uptime.paused()
@@ -41,16 +42,27 @@ class Scheduler(distributed.Scheduler):
         self.add_plugin(_Silences(self, tell_head))
 
     async def add_client(self, comm: Any, client: str, *args: Any, **kwargs: Any) -> None:
-        if not client.startswith("Client-worker-"):
-            none: tuple[str, ...] = ()
-            await self._share_paths(
-                await in_time(lambda: import_paths.of_client(comm.peer_address), _PATHS_DEADLINE, none)
-            )
-        await super().add_client(comm, client, *args, **kwargs)
+        """Returns when the client leaves."""
+        try:
+            if not client.startswith("Client-worker-"):
+                await self._share_paths(client, comm.peer_address)
+            await super().add_client(comm, client, *args, **kwargs)
+        finally:
+            self._paths_in_use.pop(client, None)
 
-    async def _share_paths(self, paths: tuple[str, ...]) -> None:
+    async def _share_paths(self, client: str, address: str) -> None:
+        """A script that is still connected keeps its modules."""
+        own: tuple[str, ...] = await in_time(lambda: import_paths.of_client(address), _PATHS_DEADLINE, ())
+        if not own:
+            return
+        self._paths_in_use[client] = own
+        paths = tuple(dict.fromkeys(path for used in self._paths_in_use.values() for path in used))
         if paths == self._paths[: len(paths)]:
             return
+        both: list[str] = await in_time(lambda: import_paths.namesakes(paths[0], own[0]), _PATHS_DEADLINE, [])
+        if both:
+            clash = f"{text.path(paths[0])} and {text.path(own[0])} each have their own {', '.join(text.few(both, 3))}"
+            self._tell_head(Warn(f"{clash}, and workers import the first's; rename one, or run the scripts in turn"))
         plugin = import_paths.ImportPaths(paths, self._paths)
         self._paths = tuple(dict.fromkeys([*paths, *self._paths]))
         plugin.setup()

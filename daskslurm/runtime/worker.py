@@ -1,6 +1,7 @@
 """Dask's worker, with its HTTP port shut and with handlers for the checks before "ready"."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +17,9 @@ from daskslurm.runtime.worker_checks import Checks
 
 
 def _has_setup(module: object) -> bool:
-    return hasattr(module, "dask_setup") or hasattr(module, "dask_teardown")
+    """One that is written for another of Dask's servers is only imported."""
+    setup = getattr(module, "dask_setup", None)
+    return callable(setup) and not {"scheduler", "client", "nanny"} & inspect.signature(setup).parameters.keys()
 
 
 class Worker(distributed.Worker):

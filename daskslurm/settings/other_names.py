@@ -29,6 +29,11 @@ _EQUIVALENTS = {
     "job_extra": "sbatch-arg",
     "env_extra": "setup",
     "worker_extra_args": "worker-option, with the keywords of Dask's Nanny and Worker",
+    "extra": "worker-option, with the keywords of Dask's Nanny and Worker",
+    "worker_command": "device, which chooses between Dask's workers and dask-cuda's",
+    "config_name": "preset",
+    "header_skip": "nothing: the script has only the directives that you ask for",
+    "asynchronous": "nothing: a Cluster is made synchronously, and serves asynchronous clients too",
     "resources": "worker-option resources={...}",
     "lifetime": "worker-option lifetime=...",
     "dashboard_address": "scheduler-option dashboard_address=...",
@@ -53,6 +58,8 @@ def equivalent(name: str) -> str | None:
 def from_jobqueue(keywords: Mapping[str, Any]) -> dict[str, Any]:
     ours = {name: value for name, value in keywords.items() if name not in _SAME}
     theirs = {name: value for name, value in keywords.items() if name in _SAME and value is not None}
+    if isinstance(ours.get("security"), bool):
+        raise UsageError("security is one of auth, tls and none here", "leave it out: auth keeps other accounts out")
     for name, value in theirs.items():
         if _OVERRIDDEN_BY.get(name) in theirs:
             continue

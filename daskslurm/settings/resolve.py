@@ -28,7 +28,13 @@ def resolve(
     above = [*sources.variables(environ), Source(origin, given, {})]
     explicit: list[Source] = []
     if path := _merge(files + above).get("config"):
-        explicit = [_explicit_file(Path(os.path.expandvars(path)), above)]
+        place = Path(os.path.expandvars(path))
+        explicit = [_explicit_file(sources.read_file(file), above) for file in sources.files_at(place)]
+        if awkward := [section for file in explicit for section in file.beyond_json]:
+            if environ.get("DASK_CONFIG", str(place)) != str(place):
+                cause = f"{awkward[0]} in {text.path(place)} holds a date or a key that is no text"
+                raise UsageError(cause, "put it in quotes, or unset DASK_CONFIG")
+            explicit.append(Source(text.path(place), {"env": {"DASK_CONFIG": str(place)}}, {}))
     below = files + explicit
     if name := _merge(below + above).get("preset"):
         below += _preset(name, below)
@@ -59,15 +65,15 @@ def _check_sizes(settings: Settings) -> None:
                     raise UsageError(cause, "put it in a file, and pass the file's name")
 
 
-def _explicit_file(path: Path, stronger: list[Source]) -> Source:
-    """Dask will not read this file by itself, so its own keys travel as `set`."""
-    file = sources.read_file(path)
+def _explicit_file(file: Source, stronger: list[Source]) -> Source:
+    """Dask will not read this file by itself, so its own keys travel as `set`, where they can."""
     _check_dasks_keys(file)
     beaten = {key for source in stronger for key in source.dasks}
     kept = {key: value for key, value in file.dasks.items() if sources.canonical(key) not in beaten}
+    kept = {key: value for key, value in kept.items() if key.partition(".")[0] not in file.beyond_json}
     combined = _parse(Source(file.name, {"set": kept}, kept))["set"] | _parse(file).get("set", {})
     ours = {name: value for name, value in file.ours.items() if _name(name) != "set"}
-    return Source(file.name, ours | {"set": combined}, kept)
+    return Source(file.name, ours | {"set": combined}, kept, file.beyond_json)
 
 
 def _check_dasks_keys(file: Source) -> None:

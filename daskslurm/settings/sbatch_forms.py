@@ -1,23 +1,35 @@
 """Options of sbatch and srun, as people write them in an #SBATCH line."""
 
+import io
 import re
 import shlex
 from collections.abc import Iterable
 
-# Unless it is in quotes, all that follows the equals sign is the value.
-_FREE_TEXT = re.compile(r"--(comment|job-name|output|error|input|chdir|wckey|extra|export)=(?!['\"])")
+# A value that is not in quotes may hold spaces and apostrophes. It ends at the next option or at a comment.
+_UNQUOTED = re.compile(r"(--[\w-]+=(?!['\"]).*?)(\s+(?:#|--?[a-zA-Z]).*)?")
 
 
 def words(line: str) -> list[str]:
-    line = line.strip().removeprefix("#SBATCH").lstrip()
-    if _FREE_TEXT.match(line) or not line.startswith("-"):
+    line = line.strip()
+    if re.match(r"--comment=(?!['\"])", line) or not line.startswith(("-", "#SBATCH")):
         return [line]
+    return joined(_split(line.removeprefix("#SBATCH")))
+
+
+def _split(line: str) -> list[str]:
+    line = line.strip()
+    if match := _UNQUOTED.fullmatch(line):
+        return [match[1], *_split(match[2] or "")]
+    stream = io.StringIO(line)
+    lexer = shlex.shlex(stream, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    found = []
     try:
-        found = shlex.split(line)
+        while not line[stream.tell() :].lstrip().startswith("#") and (word := lexer.get_token()) is not None:
+            found.append(word)
     except ValueError:
         raise ValueError("close its quotes") from None
-    comment = re.search(r"\s#", line) and next((word for word in found if word.startswith("#")), None)
-    return joined(found[: found.index(comment)] if comment else found)
+    return found
 
 
 def joined(arguments: Iterable[str]) -> list[str]:

@@ -21,6 +21,7 @@ class Source:
     name: str
     ours: Mapping[Any, Any]
     dasks: Mapping[str, Any]
+    beyond_json: tuple[str, ...] = ()  # the sections that hold a date, say, or a number as a key
 
 
 def read_file(path: Path) -> Source:
@@ -34,7 +35,13 @@ def read_file(path: Path) -> Source:
     for key in tree:
         if text.nearest(str(key).lower().partition(".")[0], ["daskslurm"], cutoff=0.85):
             raise UsageError(f"unknown key {key!r} in {name}", "put our keys under `daskslurm:`")
-    return Source(name, ours, kinds.flatten(tree))
+    return Source(name, ours, kinds.flatten(tree), tuple(str(key) for key in tree if not _is_json(tree[key])))
+
+
+def _is_json(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(inner) for key, inner in value.items())
+    return all(map(_is_json, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
 
 
 def parse_yaml(path: Path) -> Any:
@@ -74,13 +81,15 @@ def dask_files(environ: Mapping[str, str]) -> Iterator[Source]:
         *filter(None, [environ.get("DASK_CONFIG")]),
     ]
     for place in map(Path, reversed(dict.fromkeys(reversed(places)))):
-        if not os.access(place, os.R_OK):
-            continue
-        files = sorted(place.iterdir()) if place.is_dir() else [place]
-        for file in files:
-            is_config = file == place or file.suffix.lower() in (".json", ".yaml", ".yml")
-            if is_config and os.access(file, os.R_OK):
-                yield read_file(file)
+        if os.access(place, os.R_OK):
+            yield from map(read_file, files_at(place))
+
+
+def files_at(place: Path) -> list[Path]:
+    if not (os.path.isdir(place) and os.access(place, os.R_OK)):
+        return [place]
+    files = (file for file in sorted(place.iterdir()) if file.suffix.lower() in (".json", ".yaml", ".yml"))
+    return [file for file in files if os.access(file, os.R_OK)]
 
 
 def variables(environ: Mapping[str, str]) -> Iterator[Source]:

@@ -61,6 +61,8 @@ def test_an_id_that_both_clusters_have_must_be_told_apart(user):
     )
     assert there == f"{here};other"
     assert "on 2 Slurm clusters; name one" in user.run(f"daskslurm down {here}", status=2)
+    user.write("bin/squeue", '#!/bin/sh\n[ "$1" != --clusters=other ] && exec /usr/bin/squeue "$@"\n', 0o755)
+    assert "name one" in user.run(["sh", "-c", f"PATH=$PWD/bin:$PATH daskslurm down {here}"], status=2)
     assert "is cancelled" in user.run(f"daskslurm down {there}")
     assert user.run("squeue -ho %i").strip() == here
 

@@ -66,12 +66,25 @@ WAIT = "echo set; until [ -e release ]; do sleep 0.1; done"
         (["bash", "-c", f'python -c "{HANDLER}"; exit $?'], 7),
         (["bash", "-c", f"trap 'echo bye' EXIT; trap 'exit 7' USR1; {WAIT}"], 7),
         (["bash", "-c", f"trap 'echo bye' EXIT; {WAIT}"], 0),
+        (["bash", "-c", f"trap 'echo bye' EXIT; trap 'exit 7' USR1; trap - USR1; {WAIT}"], 0),
+        (["bash", "late.sh"], 0),
+        (["timeout", "-s", "USR1", "100", "sh", "-c", WAIT], 0),
         (["srun", "-n1", "sh", "-c", WAIT], 0),
     ],
-    ids=["handler", "handler under a shell", "trap", "only an exit trap", "srun"],
+    ids=[
+        "handler",
+        "handler under a shell",
+        "trap",
+        "only an exit trap",
+        "trap removed",
+        "trap to come",
+        "wrapper",
+        "srun",
+    ],
 )
 @pytest.mark.any_dask
 def test_a_warning_signal_reaches_only_what_handles_it(user, command, status):
+    user.write("late.sh", f"trap 'echo bye' EXIT\n{WAIT}\ntrap 'exit 7' USR1\n")
     job = user.up("-N1", ["--", *command]).expect("\nset\n")
     user.run(f"scancel --signal=USR1 --batch {job.id}")
     if not status:
@@ -90,10 +103,24 @@ def test_each_script_of_a_shell_command_has_its_helpers_on_the_workers(user):
     assert re.findall(r"^got (\w+)", user.up("-N2", "-- bash steps.sh").wait(), re.MULTILINE) == ["one", "two", "one"]
 
 
+def test_a_second_script_does_not_take_a_running_scripts_helper(user):
+    ask = "print('got', client.submit(helper.name, pure=False).result())\n"
+    start = "import distributed, helper, os\nclient = distributed.Client()\n"
+    for name in ("one", "two"):
+        user.write(f"{name}/helper.py", f"def name(): return {name!r}")
+    user.write("two/step", start)
+    user.write("one/step.py", f"{start}{ask}os.system('python -u two/step')\n{ask}")
+    log = user.up("-N1", "-- python one/step.py").wait()
+    assert re.findall(r"^got (\w+)", log, re.MULTILINE) == ["one", "one"] and "each have their own helper" in log
+
+
 def test_a_preload_and_a_memory_limit_as_dask_worker_takes_them(user):
     for name in ("by_file", "by_name"):
         user.write(f"{name}.py", f"import os\ndef dask_setup(worker): os.environ['{name}'] = worker.name")
-    flags = "--preload by_file.py --preload by_name --memory-limit 0.25 -- python describe.py $by_file $by_name"
+    user.write("not_for_workers.py", "def dask_setup(scheduler): scheduler.workers")
+    assert "gone.py is not" in user.up("-N1", "--preload gone.py").wait(69)
+    flags = "--preload not_for_workers --preload by_file.py --preload by_name --memory-limit 0.25"
+    flags += " -- python describe.py $by_file $by_name"
     worker = found(user.up("-N1 --mem=2G", flags).wait())["workers"]["node01-0"]
     assert (worker["$by_file"], worker["$by_name"], worker["memory"]) == ("node01-0", "node01-0", 2**29)
 
@@ -121,7 +148,9 @@ def test_the_ids_of_an_array(user):
         return json.loads(user.run(f"daskslurm status --json {array}_{index}"))["state"]
 
     wait_until(lambda: status(1) == "running", "the first task", pause=0.3)
-    assert status(2) == "pending" and user.run(f"daskslurm exec {array}_1 -- echo hi") == "node01: hi\n"
+    assert (
+        status(2) == status("[2%1]") == "pending" and user.run(f"daskslurm exec {array}_1 -- echo hi") == "node01: hi\n"
+    )
     code = f"import daskslurm, os, threading; threading.Timer(1, os.system, ['daskslurm down {array}_1']).start()\n"
     assert "77" in user.python(code + f"print(daskslurm.connect('{array}_2').submit(abs, -77).result())")
     assert status(1) == "ended" and "Start worker" in user.run(f"daskslurm logs {array}_1")

@@ -199,6 +199,10 @@ def test_a_quoted_number_is_the_number(tmp_path, typed, value):
         ("--comment demo", ["--comment=demo"]),
         ("--comment=two words", ["--comment=two words"]),
         ("--comment 'two words'", ["--comment=two words"]),
+        ("--bb=capacity=1G access=striped", ["--bb=capacity=1G access=striped"]),
+        ("--mail-user=o'brien@example.org", ["--mail-user=o'brien@example.org"]),
+        ("--output=o.%j --error=e.%j  # it's both", ["--output=o.%j", "--error=e.%j"]),
+        ("-J '#1' # it's the first", ["-J#1"]),
         ("#SBATCH -p gpu --hold  # why", ["-pgpu", "--hold"]),
     ],
 )
@@ -211,3 +215,13 @@ def test_dask_jobqueues_keywords():
     assert (settings.cpus_per_task, settings.mem, settings.partition) == ("8", "954M", "q")
     with pytest.raises(UsageError, match="the same option"):
         other_names.from_jobqueue({"queue": "a", "partition": "b"})
+
+
+def test_config_takes_a_directory_and_any_value_as_dask_does(tmp_path):
+    (place := tmp_path / "conf").mkdir()
+    (place / "a.yaml").write_text("one: {x: 1, y: 1}")
+    (place / "b.yml").write_text("one: {y: 2}\nmy: {day: 2024-01-01}")
+    settings = resolve({"config": str(place)}, {})
+    in_a_role = dask.config.collect([settings.env["DASK_CONFIG"]], environment.config_variables(settings.set))
+    in_a_role.pop("internal_inherit_config", None)
+    assert in_a_role == dask.config.collect([str(place)], {})
