@@ -7,7 +7,7 @@ import traceback
 import dask
 from distributed.security import Security
 
-from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.errors import DaskSlurmError, Status, UsageError
 from daskslurm.process.uptime import UptimeLoop
 from daskslurm.protocol.link import Link
 from daskslurm.protocol.roles import Forked, RoleFailed
@@ -21,10 +21,6 @@ def run(role: str, spec: Spec, server: socket.socket) -> int:
     os.set_inheritable(child.descriptor, False)
     os.environ.clear()
     os.environ.update(child.environ)
-    # In the order of a fresh start: a plain refresh lets an empty section wipe out its defaults.
-    dask.config.refresh(defaults=[])
-    for defaults in reversed(dask.config.defaults):
-        dask.config.update(dask.config.config, defaults, priority="old")
     mig.answer_for_whole_gpus()
     # Not asyncio.run: on its way out it waits for every task, and a stuck comm would hold the node.
     return UptimeLoop().run_until_complete(_serve(role, spec, server))
@@ -34,6 +30,7 @@ async def _serve(role: str, spec: Spec, server: socket.socket) -> int:
     agent = await Link.over(socket.socket(fileno=os.dup(spec.children[role].descriptor)))
     agent.send(Forked())
     try:
+        _refresh_config()
         security = Security(require_encryption=spec.shared.protocol == "tls")
         if role == SCHEDULER:
             from daskslurm.runtime import scheduler_role
@@ -56,6 +53,17 @@ async def _serve(role: str, spec: Spec, server: socket.socket) -> int:
         return 1
     finally:
         await agent.flush_and_close()
+
+
+def _refresh_config() -> None:
+    """In the order of a fresh start: a plain refresh lets an empty section wipe out its defaults."""
+    try:
+        dask.config.refresh(defaults=[])
+    except AttributeError as error:  # Dask's own nannies fail on such a file too
+        fix = "remove its empty sections, such as a `scheduler:` with nothing under it"
+        raise UsageError(f"Dask cannot read one of its config files: {error}", fix) from None
+    for defaults in reversed(dask.config.defaults):
+        dask.config.update(dask.config.config, defaults, priority="old")
 
 
 def _innermost(error: BaseException) -> str:

@@ -38,6 +38,8 @@ def shell_on(job: Job, node: str, program: Sequence[str]) -> list[str]:
 def variables(job: Job) -> dict[str, str]:
     """For srun. A site's filter tells a step from a new job by the job's id or its partition."""
     ours = {"SLURM_JOB_ID": job.id, "SLURM_JOB_PARTITION": job.partition}
+    if len(job.components) > 1:  # or srun would take the step's components out of the job's first
+        ours["SLURM_HET_SIZE"] = str(len(job.components))
     # Or one worker that runs out of memory takes every agent with it. Older Slurm would refuse the flag.
     return task.for_steps() | ours | {"SLURM_OOM_KILL_STEP": "0"}
 

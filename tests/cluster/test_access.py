@@ -114,7 +114,7 @@ class TestOneCluster:
         assert seen["without"] == 403 and seen["tasks"] > 0 and "token" not in seen["url"]
 
     def test_workers_open_no_http_port(self, lab, job):
-        listening = [line for line in lab["node02"].root("ss", "-ltnpH").splitlines() if "python" in line]
+        listening = [line for line in lab["node02"].root("ss", "-ltnpH").splitlines() if "slurm" not in line]
         assert len(listening) == 2 and all("10.78.0.2:" in line for line in listening)  # the nanny and the worker
 
     def test_secrets_stay_in_private_files(self, lab, job):

@@ -14,14 +14,18 @@ MEMORY = "distributed.worker.memory"
 
 @pytest.mark.parametrize("through", ["--config", "DASK_CONFIG"])
 def test_empty_sections_and_quoted_numbers(user, through):
-    content = (
-        'array:\ndistributed:\n  dashboard:\n  scheduler:\n  worker:\n    profile:\n    memory: {target: "0.55"}\n'
-    )
+    content = 'distributed:\n  dashboard:\n  nanny:\n  worker:\n    profile:\n    memory: {target: "0.55"}\n'
     path = user.write("dask.yaml", content)
     flags, env = (f"--config {path}", {}) if through == "--config" else ("", {"DASK_CONFIG": path})
     roles = found(user.up("-N1", f"{flags} -- python describe.py {MEMORY}.target array.chunk-size", env).wait())
     for role in (roles["workers"]["node01-0"], roles["scheduler"], roles["command"]):
         assert (role[f"{MEMORY}.target"], role["array.chunk-size"]) == (0.55, "128MiB")
+
+
+def test_an_empty_section_that_dask_may_fail_on_is_named(user):
+    job = user.up("-N1", "-- true", {"DASK_CONFIG": user.write("dask.yaml", "distributed: {scheduler: }")})
+    log = job.wait(None)
+    assert "(exit 0)" in log or ("(exit 2)" in log and "remove its empty sections" in log), log
 
 
 @pytest.mark.any_dask

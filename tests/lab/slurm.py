@@ -121,7 +121,8 @@ class Lab:
         (etc / "hosts").write_text("127.0.0.1 localhost\n10.77.0.250 login\n" + "".join(addresses))
         passwd, group = Path("/etc/passwd").read_text(), Path("/etc/group").read_text()
         for name, uid in ACCOUNTS.items():
-            passwd += f"{name}:x:{uid}:{uid}::{self.home(name)}:/bin/bash\n"
+            # Not x: with no line in /etc/shadow, newer PAM refuses the su that Slurm runs for --export=NONE.
+            passwd += f"{name}:*:{uid}:{uid}::{self.home(name)}:/bin/bash\n"
             group += f"{name}:x:{uid}:\n"
             self.home(name).mkdir()
             os.chown(self.home(name), uid, uid)
