@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from tests.cluster.test_endings import start_again
 from tests.lab import image
-from tests.lab.hosts import wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.apptainer, pytest.mark.any_dask]
 WHERE = "import distributed, sys; print('in', sys.prefix, *distributed.Client().run(lambda: sys.prefix).values())"
@@ -32,11 +32,11 @@ def test_a_warning_and_a_requeue(user, python):
     flags = ["--python", python, "--max-requeues=1", "--", "python", "-c", code]
     job = user.up("-N2 -t 60 --requeue --open-mode=append", flags).expect("\nwaiting\n")
     user.run(f"scancel --signal=USR1 --batch {job.id}")
-    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
-    user.run(f"scontrol update job={job.id} StartTime=now")
+    start_again(job)
     assert job.wait(deadline=200).count("\nwaiting\n") == 2
 
 
+@pytest.mark.long
 def test_the_time_limit_is_told_from_a_cancellation(user, python):
     job = user.up("-N2 -t 60", ["--python", python]).ready()
     user.lab.login.root("scontrol", "update", f"job={job.id}", "EndTime=now")  # which only the launcher can ask about

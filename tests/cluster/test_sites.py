@@ -63,6 +63,7 @@ def test_whole_nodes_with_little_of_their_memory_are_warned_of(at, user):
     assert "warning" not in user.up("-N1", "--dry-run").wait() + user.up("-N1 -c4 --mem=0", "--dry-run").wait()
 
 
+@pytest.mark.long
 def test_with_private_nodes_each_gives_its_gpus_and_memory(at, user):
     at("private-nodes")
     for options in ("-N2 --gpus-per-node=2", "-N2 --gpus=4", "-N2 -n2 --gpus-per-task=2"):
@@ -82,6 +83,7 @@ def test_nomultithread_gives_a_thread_for_each_core(at, user):
         assert f"1 node, {workers} workers" in user.up(f"-N1 --exclusive {options}", "--dry-run", env).wait()
 
 
+@pytest.mark.long
 def test_where_memory_is_not_tracked_a_job_takes_its_cpus_share(at, user):
     at("memory-is-not-tracked")
 
@@ -158,6 +160,7 @@ def test_clients_come_in_on_the_public_interface(user, alter, firewall, lab):
     assert "no interface eth9" in user.up("-N1", "--public-interface eth9").wait(69)
 
 
+@pytest.mark.long
 def test_a_job_starts_though_the_controller_does_not_answer(at, lab, user):
     at("impatient-clients")
     gate = "touch {0}-waits; until [ -e {0}-goes ]; do sleep 0.1; done"

@@ -17,8 +17,9 @@ with Client() as client:
         return client.submit(frames.examine, frame, workers=[worker], pure=False).result()
 
     found = {
-        "to the last worker": examine_on(last, made),
+        # The neighbour first: once another node has a copy, Dask may drop this node's as a spare.
         "to the second worker": examine_on(second, made),
+        "to the last worker": examine_on(last, made),
         "gathered": frames.examine(made.result()),
         "scattered": examine_on(last, client.scatter(frames.make(SIZE // 2), workers=[last])),
         "in a graph": examine_on(first, frames.make(20_000)),
