@@ -124,7 +124,14 @@ class Job:
 
     @property
     def over(self):
-        return self.field("JobState") not in ("PENDING", "RUNNING", "SIGNALING", "RESIZING", "COMPLETING")
+        return self.field("JobState") not in (
+            "PENDING",
+            "CONFIGURING",
+            "RUNNING",
+            "SIGNALING",
+            "RESIZING",
+            "COMPLETING",
+        )
 
     def record(self, name, run=1):
         return json.loads((self.directory / f"run-{run}/{name}.json").read_text())
