@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.test_endings import start_again
 from tests.lab import image
+from tests.lab.hosts import wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.apptainer, pytest.mark.any_dask]
 WHERE = "import distributed, sys; print('in', sys.prefix, *distributed.Client().run(lambda: sys.prefix).values())"
@@ -47,7 +48,9 @@ def test_a_death_in_the_image_is_reported(user, python):
     job = user.up("-N2", ["--python", python]).ready()
     user.kill("node02", *user.pids("node02", r"^/opt/env/bin/python .*daskslurm\.agent"))
     assert re.search(r"failed on node02 .*\n  cause  the agent died", job.wait(70))
-    user.assert_nothing_left()
+    # Slurm kills the rest of a dead task at once, so its spill directory may stay.
+    user.assert_nothing_left([user.lab["node01"]])
+    wait_until(lambda: not user.pids("node02", "."), "node02's processes to end", deadline=20)
 
 
 @pytest.mark.parametrize(
