@@ -26,17 +26,15 @@ def ending() -> bool:
 def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: str | None = None) -> "Client":
     """Wait until the cluster of `job` is ready, and return a client of it.
 
-    Leave `job` out if you have one live cluster. `via="localhost:PORT"` names the near end of a tunnel to the
-    scheduler. Raises `DaskSlurmError`, with the root cause if the cluster has failed.
+    `job` is an id or a name; leave it out if you have one live cluster. `via="localhost:PORT"` names the near end
+    of a tunnel to the scheduler. Raises `DaskSlurmError`, with the root cause if the cluster has failed.
     """
     from daskslurm.jobs import lookup, waiting
-    from daskslurm.runtime import guard
+    from daskslurm.report import dashboard
+    from daskslurm.runtime import guard, watch
     from daskslurm.runtime.linked_client import LinkedClient
 
-    try:
-        seconds = kinds.TIMEOUT.parse(timeout)
-    except ValueError as error:
-        raise UsageError(f"bad value {timeout!r} for timeout", str(error)) from None
+    seconds = kinds.parse(kinds.TIMEOUT, timeout, "timeout")
     if via is not None and not via.rpartition(":")[2].isdigit():
         raise UsageError(f"bad value {via!r} for via", 'use "localhost:PORT"')
     now, ready = waiting.until_ready(lookup.find(job), seconds)
@@ -44,8 +42,10 @@ def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: 
     if via:
         guard.tunnels[via] = location
     deadline = min(max(seconds, 2), _CONNECT_DEADLINE)
+    address = f"{scheme}://{via or location}"
+    watch.watch(address, now.run)
     try:
-        return LinkedClient(f"{scheme}://{via or location}", ready.dashboard_link(), deadline)
+        return LinkedClient(address, lambda: dashboard.link_from_here(ready), deadline)
     except OSError as error:
         if not (now := lookup.find(now.job.full_id)).live:
             raise waiting.why_gone(now) from None

@@ -1,156 +1,377 @@
-"""A cluster in a batch job of its own, driven from Python."""
+"""A Dask cluster manager whose scheduler lives in a Slurm job."""
 
+import asyncio
 import html
-import os
-import sys
+import threading
+import time
+import warnings
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NoReturn, Self, TypeVar
+
+from dask.utils import parse_timedelta
+from distributed import Client
+from distributed.core import Status
+from distributed.deploy.cluster import Cluster as DaskCluster
+from distributed.exceptions import WorkerStartTimeoutError
+from distributed.utils import Log, Logs, NoOpAwaitable
+from tornado.ioloop import IOLoop
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
 from daskslurm.jobs import lookup, submission, waiting
-from daskslurm.rundir.records import Outcome, Progress
-from daskslurm.settings import kinds, other_names
-from daskslurm.settings.resolve import resolve
-from daskslurm.slurm import commands
+from daskslurm.jobs.lease import Lease
+from daskslurm.jobs.order import Obtained, Order, find_only
+from daskslurm.jobs.progress import ProgressLine
+from daskslurm.process.background import in_thread
+from daskslurm.report import dashboard
+from daskslurm.rundir import log_format
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.rundir.records import Outcome, Progress, Ready, Submission
+from daskslurm.runtime import watch
+from daskslurm.runtime.linked_client import with_link
+from daskslurm.runtime.roster import LinkedInfo, Roster
+from daskslurm.settings import kinds
 from daskslurm.slurm import job as slurm_job
 
-if TYPE_CHECKING:
-    from distributed import Client
-    from distributed.core import Status
-    from distributed.utils import Logs
-
-# If the kernel dies, nothing else would free the nodes before the time limit.
-_IDLE_TIMEOUT = "30m"
-_RELEASE_DEADLINE = 30.0
+T = TypeVar("T")
+_FIRST_ANSWER = 5.0
+_NOT_CONNECTED = "<Not Connected>"
 
 
-class _Done:
-    """Dask's client awaits its cluster, and what `close` returns."""
+class Cluster(DaskCluster):
+    """Get a cluster, and wait until it is ready: in a new job, in `allocation`, or with `local=True` on this machine.
 
-    def __await__(self) -> Generator[None, None, None]:
-        yield from ()
-
-
-class Cluster(_Done):
-    """Submit a job, and wait until its cluster is ready.
-
-    Keywords are the options of `daskslurm submit`, with underscores, or dask-jobqueue's names for them.
-    `queue_timeout` bounds the whole wait. Unless `idle_timeout` is set, the job ends after 30 minutes without a task.
+    Keywords are the options of `daskslurm submit`, with underscores, or dask-jobqueue's names for them. With `name`,
+    the live cluster of that name is used if there is one. `shutdown_on_close=False` leaves the cluster running when
+    this object is closed or its process ends. `queue_timeout` bounds the whole wait. Unless `idle_timeout` is set,
+    a new job ends after 30 minutes without a task.
     """
 
-    job_id: str
-    scheduler_address: str
-    scheduler_file: str
-    dashboard_link: str
+    _supports_scaling = False
 
-    def __init__(self, *, queue_timeout: float | str = "24h", **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        allocation: int | str | None = None,
+        shutdown_on_close: bool | None = None,
+        queue_timeout: float | str = "24h",
+        asynchronous: bool = False,
+        loop: IOLoop | None = None,
+        quiet: bool = False,
+        **options: Any,
+    ) -> None:
+        order = Order.of(options, allocation, shutdown_on_close)
+        self._begin(order, order.obtain, queue_timeout, (loop or _running_loop()) if asynchronous else None, quiet)
+
+    @classmethod
+    def from_name(
+        cls, name: int | str, *, queue_timeout: float | str = "24h", asynchronous: bool = False, quiet: bool = False
+    ) -> Self:
+        """The live cluster of that name or job id. It never starts one, and `close()` leaves it running."""
+        cluster = cls.__new__(cls)
+        cluster._begin(None, lambda: find_only(name), queue_timeout, _running_loop() if asynchronous else None, quiet)
+        return cluster
+
+    def _begin(
+        self, order: Order | None, obtain: Callable[[], Obtained], patience: object, loop: IOLoop | None, quiet: bool
+    ) -> None:
+        self._patience = kinds.parse(kinds.TIMEOUT, patience, "queue_timeout")
+        self._order, self._obtain, self._callers_loop = order, obtain, loop
+        self._lease: Lease | None = None
+        self._run: RunDirectory | None = None
+        self._ready: Ready | None = None
+        self._roster: Roster | None = None
+        self._watch: watch.Watch | None = None
+        self._starting: asyncio.Future[None] | None = None
+        self._abandoned = threading.Event()
+        self._is_new = self._makes_widget = False
+        self.job_id = self.scheduler_file = ""
+        super().__init__(quiet=quiet, name=order and order.settings.name)
+        if not loop:
+            self._connect(ProgressLine(quiet))
+
+    # Starting
+
+    def _connect(self, progress: ProgressLine) -> None:
+        self.status = Status.starting
         try:
-            patience = kinds.TIMEOUT.parse(queue_timeout)
-        except ValueError as error:
-            raise UsageError(f"bad value {queue_timeout!r} for queue_timeout", str(error)) from None
-        given = _set_in_this_process() | other_names.from_jobqueue(options)
-        settings = resolve(given, origin="Cluster()")
-        if settings.dry_run:
-            raise UsageError("a Cluster cannot be a dry run", "use `daskslurm submit --dry-run`")
-        if settings.idle_timeout is None and "idle_timeout" not in given:
-            given["idle_timeout"] = _IDLE_TIMEOUT
-        submitted = submission.submit(given, settings, ())
-        self.job_id, name = submitted.job.id, submitted.job.full_id
-        try:
-            now, ready = waiting.until_ready(submitted, patience)
-        except commands.NoAnswer as error:
-            raise waiting.give_up_on(submitted.job, error) from None
-        except BaseException as error:
-            # A job that has failed is ending by itself, and should be recorded as failed.
-            if not isinstance(error, DaskSlurmError) or lookup.find(name).live:
-                slurm_job.cancel(name)
+            obtained = self._obtain()
+            self._is_new, self.job_id = obtained.is_new, obtained.now.job.id
+            self._lease = obtained.lease
+            self.name = (obtained.now.stored_settings() or {}).get("name") or self.job_id
+
+            def show(state: str) -> None:
+                if self._abandoned.is_set():
+                    raise DaskSlurmError("the cluster was closed before it was ready", "make a new one")
+                progress.show(f"job {self.job_id}: {state}")
+
+            now, ready = obtained.until_ready(self._patience, show)
+            show("ready")
+        except BaseException:
+            self.status = Status.closed
             raise
-        assert now.run is not None
-        self._run = now.run
-        self._transport = ready.transport
-        self.scheduler_address, self.scheduler_file = ready.address, ready.scheduler_file
-        self.dashboard_link = ready.dashboard_link()
-        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
-        self._release = weakref.finalize(self, _release, name, os.getpid())
+        assert now.run
+        self._run, self._ready, self.scheduler_file = now.run, ready, ready.scheduler_file
+        self._watch = watch.watch(ready.address, now.run, listener=self)
+        self._roster = roster = Roster(ready.address, self._callers_loop, self._watch)
+        self.scheduler_comm = roster.comm
+        weakref.finalize(self, roster.close).atexit = False
+        roster.answered.wait(_FIRST_ANSWER)
+        self.status = Status.running
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._started().__await__()
+
+    async def _started(self) -> Self:
+        if self._status is Status.created:
+            self.status = Status.starting
+            progress = ProgressLine(self.quiet)
+            self._starting = asyncio.ensure_future(in_thread(lambda: self._connect(progress)))
+        if self._starting and self._starting.get_loop() is asyncio.get_running_loop():
+            try:
+                await asyncio.shield(self._starting)
+            except asyncio.CancelledError:
+                await self._stop_starting()
+                raise
+        return self
+
+    async def _stop_starting(self) -> None:
+        if self._starting and not self._starting.done():
+            self._abandoned.set()
+            with suppress(DaskSlurmError):
+                await asyncio.shield(self._starting)
+
+    # What Dask's own cluster managers have
 
     @property
-    def status(self) -> "Status":
-        """As Dask's own cluster managers give it; `Client` reads this."""
-        from distributed.core import Status
+    def asynchronous(self) -> bool:
+        with suppress(RuntimeError):
+            return getattr(self._callers_loop, "asyncio_loop", None) is asyncio.get_running_loop()
+        return False
 
-        return Status.running if self._release.alive and not self._run.read(Outcome) else Status.closed
+    @property
+    def loop(self) -> IOLoop | None:
+        """A client takes its cluster's loop. With None it picks its own, so an asynchronous one works too."""
+        return self._roster.loop if self._makes_widget and self._roster else self._callers_loop
 
-    def get_client(self) -> "Client":
-        """A client of this cluster: one that it has made before and that is still open, or a new one."""
-        from distributed import Client
+    def _in_callers_way(self, call: Callable[[], T]) -> Any:
+        return in_thread(call) if self.asynchronous else call()
 
-        client = next((one for one in self._clients if one.status == "running"), None) or Client(self)
-        self._clients.add(client)
-        return client
+    @property
+    def status(self) -> Status:
+        ended = (self._watch and self._watch.ended) or (self._run and self._run.read(Outcome))
+        return Status.closed if ended else self._status
 
-    def get_logs(self) -> "Logs":
-        """Each node's log, by its name. Works after the job has ended too."""
-        from distributed.utils import Log, Logs
+    @status.setter
+    def status(self, status: Status) -> None:
+        self._status = status
 
-        return Logs({node: Log(path.read_text(errors="replace")) for node, path in self._run.logs().items()})
+    @property
+    def scheduler_address(self) -> str:
+        return self._ready.address if self._ready else _NOT_CONNECTED
 
-    def close(self) -> _Done:
-        """Stop the cluster, and release its nodes."""
-        for client in list(self._clients):
-            if not client.asynchronous:  # true on the client's own thread, as in client.shutdown()
-                client.close()
-        self._release()
-        return _Done()
+    @property
+    def scheduler_info(self) -> dict[str, Any]:
+        if not (self._roster and (known := self._roster.info) and self.status is Status.running):
+            return {"workers": {}}
+        info = LinkedInfo(known)
+        info.link = lambda: self.dashboard_link
+        return info
+
+    @scheduler_info.setter
+    def scheduler_info(self, _: object) -> None:
+        """Dask's constructor sets it."""
+
+    @property
+    def dashboard_link(self) -> str:
+        return dashboard.link_from_here(self._ready) if self._ready else ""
+
+    @property
+    def plan(self) -> set[str]:
+        return set(self.observed)
+
+    requested = plan
+
+    def get_client(self) -> Client:
+        """A client of this cluster: one that is still open, or a new one."""
+        return next(iter(self._clients()), None) or Client(self, asynchronous=self.asynchronous)
+
+    def _clients(self) -> list[Client]:
+        return [client for client in watch.open_clients() if client.cluster is self]
+
+    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        """Each node's log, by its name. The scheduler's is in the first node's. Works after the job has ended too."""
+
+        def read() -> Logs:
+            head = self._ready and self._ready.head
+            files = self._run.logs() if self._run else {}
+            wanted = {node: path for node, path in files.items() if workers or (scheduler and node == head)}
+            return Logs(
+                {node: Log(log_format.unmarked(path.read_text(errors="replace"))) for node, path in wanted.items()}
+            )
+
+        return self._in_callers_way(read)
+
+    def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
+        """As in Dask. It also ends, with the cause, if the cluster does."""
+        if not isinstance(n_workers, int) or n_workers < 1:
+            raise ValueError(f"n_workers must be a whole number, 1 or more, and not {n_workers!r}")
+
+        def wait() -> NoOpAwaitable:
+            self._wait_for(n_workers, parse_timedelta(timeout) if timeout else None)
+            return NoOpAwaitable()  # an asynchronous client awaits it
+
+        return self._in_callers_way(wait)
+
+    def _wait_for(self, wanted: int, timeout: float | None) -> None:
+        if not (self._run and self._roster):
+            raise UsageError("the cluster has not started", "await it first")
+        planned = (self._run.read(Progress) or Progress("")).expected_workers
+        if wanted > planned and not timeout:
+            cause = f"waiting for {wanted} workers, but job {self.job_id} has room for {planned}"
+            warnings.warn(f"{cause}; unless you start others yourself, none will come", stacklevel=5)
+        began, deadline = time.monotonic(), timeout or self._patience
+        while self.status is Status.running:
+            running = sum(one["status"] == "running" for one in self.scheduler_info["workers"].values())
+            if running >= wanted and self._roster.asked_at > began:
+                return
+            if time.monotonic() > began + deadline:
+                if running >= wanted:
+                    return
+                raise WorkerStartTimeoutError(running, wanted, deadline)
+            self._roster.hurry()
+            time.sleep(0.1)
+        now = lookup.find(self._run.job.full_id)
+        raise DaskSlurmError("the cluster is closed", "make a new one") if now.live else waiting.why_gone(now)
+
+    def scale(self, n: int) -> None:
+        if n != len(self.scheduler_info["workers"]):
+            self.adapt()
+
+    def adapt(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError("a cluster keeps the size of its job", "make one with other nodes or workers_per_node")
+
+    # Ours
+
+    def job_script(self) -> str:
+        """The batch script of the cluster's job."""
+        if self._order and self._order.submits and (self._is_new or not self._lease):
+            return submission.script(self._order.given, self._order.settings, (), to_keep=True)
+        if self._lease and self._lease.job.read(Submission):
+            return slurm_job.batch_script(self._lease.job.full_id)
+        raise UsageError("daskslurm submitted no job for this cluster", "`daskslurm submit --print` shows a script")
+
+    def ending(self) -> bool:
+        """Is the time limit or the idle time-out near, or has the cluster ended?"""
+        return self.status is Status.closed or bool(self._run and watch.notice_of(self._run).what)
+
+    # Ending
+
+    def close(self, timeout: float | None = None) -> Any:
+        """Stop the cluster and release the job that was submitted for it, unless it is meant to outlive this object."""
+        return self._end(whoever_owns=False)
+
+    def shutdown(self) -> Any:
+        """Stop the cluster, whoever started it."""
+        return self._end(whoever_owns=True)
+
+    def _end(self, whoever_owns: bool) -> Any:
+        if self.asynchronous:
+            return asyncio.ensure_future(self._end_soon(whoever_owns))
+        self._end_now(whoever_owns)
+        return NoOpAwaitable()  # a client awaits it as it shuts its cluster down
+
+    async def _end_soon(self, whoever_owns: bool) -> None:
+        await self._stop_starting()
+        await in_thread(lambda: self._end_now(whoever_owns))
+
+    def _end_now(self, whoever_owns: bool) -> None:
+        self._abandoned.set()
+        if self._watch:
+            self._watch.listeners.discard(self)
+        self.status = Status.closing
+        try:
+            for client in self._clients():
+                with suppress(RuntimeError):  # its loop has ended
+                    # On its own loop, that gives a coroutine.
+                    asyncio.ensure_future(client.close()) if client.asynchronous else client.close()
+            if self._roster:
+                with suppress(RuntimeError):
+                    self._roster.loop.add_callback(self._stop_widget)
+                self._roster.close()
+            if self._lease and (whoever_owns or (self._order and self._lease.owned)):
+                self._lease.release()
+        finally:
+            self.status = Status.closed
 
     def __enter__(self) -> Self:
+        if self._callers_loop:
+            raise TypeError("this cluster is asynchronous; use `async with`")
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _facts(self) -> dict[str, str]:
-        progress = self._run.read(Progress) or Progress("")
-        size = f"{text.count(progress.workers, 'worker')} on {text.count(progress.nodes, 'node')}"
-        return {
-            "job": self.job_id,
-            "size": size if self._release.alive else "closed",
-            "transport": self._transport,
-        }
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __del__(self, *_: object) -> None:
+        """Dask's warns of a cluster that was not closed. Here its lease sees to that."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+    # Display
+
+    def _size(self) -> str:
+        if (status := self.status) is not Status.running:
+            return "closed" if status is Status.closing else status.name
+        if not (self._roster and self._roster.info):
+            return "its scheduler does not answer"
+        workers = self.scheduler_info["workers"].values()
+        return f"{text.count(len(workers), 'worker')} on {text.count(len({one['host'] for one in workers}), 'node')}"
 
     def __repr__(self) -> str:
-        return f"<daskslurm.Cluster: job {', '.join(self._facts().values())}>"
+        facts = [self.job_id and f"job {self.job_id}", self._size(), self._ready.transport if self._ready else ""]
+        named = f" {self.name}" if self.job_id and self.name != self.job_id else ""
+        return f"<daskslurm.Cluster{named}: {', '.join(filter(None, facts))}>"
 
-    def _repr_html_(self) -> str:
-        cells = {
-            name: html.escape(value)
-            for name, value in (self._facts() | {"scheduler file": self.scheduler_file}).items()
-        }
-        link = html.escape(self.dashboard_link)
-        cells["dashboard"] = f'<a href="{link}" target="_blank">{link.partition("?")[0]}</a>'
-        left = 'style="text-align: left"'
-        rows = "".join(f"<tr><th {left}>{name}</th><td {left}>{value}</td></tr>" for name, value in cells.items())
-        return f"<div><h3>daskslurm.Cluster</h3><table>{rows}</table></div>"
+    def _repr_html_(self, cluster_status: str | None = None) -> str:
+        rows = [
+            {"Job": self.job_id, "Size": self._size()},
+            {
+                "Transport": self._ready.transport if self._ready else "",
+                "Scheduler file": text.path(self.scheduler_file),
+            },
+        ]
+        cell = '<td style="text-align: left; overflow-wrap: anywhere;"><strong>{}:</strong> {}</td>'
+        cells = ("".join(cell.format(name, html.escape(value)) for name, value in row.items()) for row in rows)
+        page = super()._repr_html_("".join(f"<tr>{line}</tr>" for line in cells) + (cluster_status or ""))
+        return with_link(page, self.dashboard_link)
+
+    def _stop_widget(self) -> None:
+        for updates in self.periodic_callbacks.values():
+            updates.stop()
+            updates.callback()  # so that it shows the end
+
+    def _widget(self) -> Any:
+        """Dask's, which updates itself on the cluster's loop."""
+        if not (self._roster and self.status is Status.running):
+            return None
+        self._makes_widget = True
+        try:
+            return super()._widget()
+        finally:
+            self._makes_widget = False
 
 
-def _set_in_this_process() -> dict[str, Any]:
-    """What `dask.config.set` has changed under `daskslurm`, which the job could not see by itself."""
-    if not (config := sys.modules.get("dask.config")):
-        return {}
-    stored = config.collect().get("daskslurm") or {}
-    current = config.get("daskslurm", None) or {}
-    changed = {name: value for name, value in current.items() if stored.get(name) != value}
-    return {name.replace("-", "_"): value for name, value in changed.items() if name != "presets"}
-
-
-def _release(job_id: str, owner: int) -> None:
-    if os.getpid() != owner:  # a forked copy of this process
-        return
-    with suppress(DaskSlurmError):  # whatever did not stop is cancelled below
-        if (now := lookup.find(job_id)).live:
-            waiting.stop(now)
-        if not (job := waiting.until_released(job_id, _RELEASE_DEADLINE)) or not job.holds_nodes:
-            return
-    slurm_job.cancel(job_id)
+def _running_loop() -> IOLoop:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise UsageError("asynchronous=True needs a running event loop", "make the cluster in a coroutine") from None
+    return IOLoop.current()

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from importlib.util import find_spec
 
@@ -26,10 +27,12 @@ def pytest_addoption(parser):
 def _obstacles(config):
     rapids = all(map(find_spec, ("dask_cuda", "distributed_ucxx")))
     no_rapids = None if rapids else "needs dask-cuda and distributed-ucxx: install daskslurm[cu12]"
+    jupyter = find_spec("dask_labextension") and shutil.which("chromedriver")
     return {
         "slurm": slurm.obstacle,
         "slurmdbd": clusters.obstacle,
         "apptainer": image.obstacle,
+        "jupyter": lambda: None if jupyter else "needs daskslurm[jupyter], chromium and chromium-driver",
         "rapids": lambda: no_rapids,
         "rdma": lambda: (no_rapids or guests.obstacle()) if config.getoption("rdma") else "slow: pass --rdma",
         "long": lambda: None if config.getoption("long") else "slow: pass --long",

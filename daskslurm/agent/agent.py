@@ -53,14 +53,13 @@ class Agent:
         self._key = key
         self._log = log
         self._background = Background(self._fail)
-        self._children = Children(log.descriptor, self._background, self._from_child)
+        self._children = Children(log, self._background, self._from_child)
         self._head: Session
         self._pulse: Session | None = None
         self._parting = Parting.HEAD_DIED
         self._spill = ""
         self._interfaces: tuple[str, ...] = ()
         self._before: counters.Reading | None = None
-        self._last_message = messages.Stopped()
         self._memory = 0
         self._started = self._failed = self._stopping = False
 
@@ -115,6 +114,7 @@ class Agent:
             tasks=task.tasks_on_node,
             most_cpus=request.node_cpus.get(task.node),
             fraction=request.node_fractions.get(task.node, 1),
+            notebook_memory=request.notebook_memory.get(task.node, 0),
         )
         is_head, thorough = task.node == contact.node, request.purpose is not Purpose.UP
         found = await in_thread(
@@ -147,7 +147,7 @@ class Agent:
         node = order.node
         if self._children.disowned:  # this plan replaces an earlier one
             await self._children.stop(gently=False)
-            self._children = Children(self._log.descriptor, self._background, self._from_child)
+            self._children = Children(self._log, self._background, self._from_child)
             self._started = False
         try:
             self._spill = self._spill or await in_thread(lambda: spill.create(node.spill_parent, self._request.job))
@@ -184,10 +184,8 @@ class Agent:
 
     def _from_child(self, role: str, message: Message) -> None:
         match message:
-            case roles.WorkerUsage():
-                self._last_message = replace(self._last_message, workers=message)
-            case roles.SchedulerUsage():
-                self._last_message = replace(self._last_message, scheduler=message)
+            case roles.WorkerUsage() | roles.SchedulerUsage():
+                self._head.send(message)
             case _ if self._stopping:
                 pass
             case roles.RoleFailed(cause, fix, status):
@@ -226,7 +224,7 @@ class Agent:
         # With the head gone, workers would only wait for the scheduler.
         for role in await self._children.stop(gently=self._started and self._parting is Parting.TOLD):
             notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
-        self._head.send(replace(self._last_message, counters=comparison, notes=tuple(notes)))
+        self._head.send(messages.Stopped(comparison, tuple(notes)))
         _, flushed = await asyncio.gather(self._remove_spill(), self._log.flushed(_LOG_DEADLINE))
         if not flushed:
             job_log.write(f"{self._task.node}: {text.path(self._run.path)} stalls, so this node's log may be cut short")

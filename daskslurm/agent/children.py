@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from daskslurm import codec
+from daskslurm.agent.log import NodeLog
 from daskslurm.process.background import Background
 from daskslurm.process.child import Child
 from daskslurm.protocol import roles
@@ -28,7 +29,7 @@ class StoodStill(Message):
 
 
 class Children:
-    def __init__(self, log: int, background: Background, heard: Callable[[str, Message], None]) -> None:
+    def __init__(self, log: NodeLog, background: Background, heard: Callable[[str, Message], None]) -> None:
         self.disowned = False
         self._log = log
         self._background = background
@@ -48,8 +49,8 @@ class Children:
             server = await Child.start(
                 [sys.executable, "-P", "-u", "-m", "daskslurm.runtime.server"],
                 stdin=stdin,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=self._log.printed,
+                stderr=self._log.logged,
                 env=[*wanted.values()][-1].environ,
                 pass_fds=[child.descriptor for child in children.values()],
             )

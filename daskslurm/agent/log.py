@@ -1,14 +1,14 @@
-"""A node's own log. Dask's processes write to a pipe, so that a stalled or full disk neither stops nor fails them."""
+"""A node's own log. Dask's processes write to pipes, so that a stalled or full disk neither stops nor fails them."""
 
 import os
-import time
+import threading
 from pathlib import Path
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.process.writer import Pipe, Writer, write_all
 from daskslurm.report import tails
-from daskslurm.rundir import paths
+from daskslurm.rundir import log_format, paths
 
 # A task that prints faster than the disk takes it waits. It goes on, and lines are lost, if the disk stands still.
 _STALLED_AFTER = 5.0
@@ -24,13 +24,30 @@ class NodeLog:
         self.disk_refused = self.overflowed = False
         self._writer = Writer()
         self._recent = b""
-        self._pipe = Pipe(self._add, lambda: self._writer.wait_for_room(_STALLED_AFTER))
-        self.descriptor = self._pipe.write_end
+        self._lock = threading.Lock()
+        self._unfinished: bool | None = None  # if the last line has no end yet: whether it is a printed one
+        self._output = Pipe(lambda data: self._add(data, printed=True), self._wait_for_room)
+        self._errors = Pipe(lambda data: self._add(data, printed=False), self._wait_for_room)
+        self.printed, self.logged = self._output.write_end, self._errors.write_end
 
-    def _add(self, data: bytes) -> None:
-        self._recent = (self._recent + data)[-tails.MOST_BYTES :]
-        if not self._writer.put(lambda: self._write(data), len(data)):
-            self.overflowed = True
+    def _wait_for_room(self) -> None:
+        self._writer.wait_for_room(_STALLED_AFTER)
+
+    def _add(self, data: bytes, printed: bool) -> None:
+        if not data:
+            return
+        mark = log_format.printed_mark() if printed else b""
+        with self._lock:
+            opening = mark if self._unfinished is None else b"" if self._unfinished is printed else b"\n" + mark
+            self._unfinished = None if data.endswith(b"\n") else printed
+            marked = opening + data[:-1].replace(b"\n", b"\n" + mark) + data[-1:]
+            self._recent = (self._recent + marked)[-tails.MOST_BYTES :]
+            if not self._writer.put(lambda: self._write(marked), len(marked)):
+                self.overflowed = True
+
+    def _drain(self) -> None:
+        self._output.drain()
+        self._errors.drain()
 
     def _write(self, data: bytes) -> None:
         try:
@@ -40,18 +57,12 @@ class NodeLog:
 
     def note(self, message: str) -> None:
         """In the format of Dask's lines beside it."""
-        self._pipe.append(line(message))
+        self._errors.append(log_format.line(message))
 
     def tail(self) -> tuple[str, ...]:
-        self._pipe.drain()
+        self._drain()
         return tails.of_bytes(self._recent)
 
     async def flushed(self, deadline: float) -> bool:
-        self._pipe.drain()
+        self._drain()
         return await self._writer.flushed(deadline)
-
-
-def line(message: str) -> bytes:
-    now = time.time()
-    stamp = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03}"
-    return f"{stamp} - daskslurm - INFO - {message}\n".encode(errors="replace")

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from daskslurm import text
-from daskslurm.agent import log as node_log
 from daskslurm.agent.agent import Agent, Parting
 from daskslurm.agent.log import NodeLog
 from daskslurm.auth import key
@@ -21,7 +20,7 @@ from daskslurm.protocol.agent import NodeFailed
 from daskslurm.protocol.hellos import AgentHello
 from daskslurm.protocol.session import Session
 from daskslurm.report import conclusion, deaths, failures, job_log
-from daskslurm.rundir import paths, store
+from daskslurm.rundir import log_format, paths, store
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.slurm.task import Task
@@ -141,7 +140,7 @@ class _Joiner:
 
         def write() -> None:
             with suppress(OSError), open(os.open(run.log(self.node), os.O_WRONLY | os.O_CREAT, 0o600), "ab") as file:
-                file.write(node_log.line(problem))
+                file.write(log_format.line(problem))
 
         if problem not in self._problems:
             self._problems.append(problem)

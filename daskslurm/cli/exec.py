@@ -22,16 +22,14 @@ def command(words: tuple[str, ...]) -> int:
     import shlex
     import subprocess
 
-    from daskslurm.errors import Status, UsageError
+    from daskslurm.errors import Status
     from daskslurm.jobs import lookup
+    from daskslurm.rundir import names
     from daskslurm.slurm import commands, step
 
-    named = bool(words) and (lookup.is_id(words[0]) or (words[1:2] == ("--",) and words[0][:1].isdigit()))
-    argv = words[named:][words[named : named + 1] == ("--",) :]
-    if not argv:
-        raise UsageError("no command was given", "write it after --, as in `daskslurm exec -- hostname`")
+    named, argv = flags.job_and_command(words, "exec", lambda word: bool(names.job_of(word)))
     commands.require("srun")
-    job = lookup.allocation(words[0] if named else None)
+    job = lookup.allocation(named)
     script = f"set -- {shlex.join(argv)}; {_WRAPPER}"  # as one word: to srun, a lone colon starts another step
     options = ["--job-name=daskslurm-exec", "--immediate=60"]
     srun = step.on_every_node(job, ["sh", "-c", script], options, overlap=True)

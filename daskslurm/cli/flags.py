@@ -1,10 +1,12 @@
 """Flags, made from the declared options."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
+from daskslurm.errors import UsageError
 from daskslurm.settings import kinds, other_names
 from daskslurm.settings.options import OPTIONS, Option, flag
 
@@ -45,6 +47,19 @@ def of(verb: str) -> list[str]:
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and value != ()}
+
+
+def job_and_command(words: tuple[str, ...], verb: str, is_name: Callable[[str], bool]) -> tuple[str | None, list[str]]:
+    """From `[JOB] -- COMMAND...`, of which click has dropped a `--` that came first."""
+    from daskslurm.jobs import lookup
+
+    first = words[0] if words else ""
+    before_dashes = words[1:2] == ("--",) and sys.argv[-len(words) - 1 : -len(words)] != ["--"]
+    named = lookup.is_id(first) or (before_dashes and (first[:1].isdigit() or is_name(first)))
+    argv = list(words[1:] if named else words)
+    if not (argv := argv[1:] if argv[:1] == ["--"] else argv):
+        raise UsageError("no command was given", f"write it after --, as in `daskslurm {verb} -- hostname`")
+    return first if named else None, argv
 
 
 def unknown(error: click.NoSuchOption) -> str:

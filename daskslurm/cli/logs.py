@@ -1,4 +1,5 @@
 import heapq
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,15 +7,22 @@ from pathlib import Path
 import click
 
 from daskslurm import text
+from daskslurm.rundir import log_format
 
-_STAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}")
+_STAMP = re.compile(log_format.STAMP)
 
 
 @click.command("logs")
 @click.argument("job", required=False)
 @click.option("--node", "wanted", metavar="NODES", help="Only these, such as node03 or node[01-02].")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the cluster stops.")
-def command(job: str | None, wanted: str | None, follow: bool) -> None:
+@click.option(
+    "--level",
+    type=click.Choice(log_format.LEVELS, case_sensitive=False),
+    help="Only Dask's records of this level or above.",
+)
+@click.option("--printed", is_flag=True, help="Only what tasks printed; with --level, both.")
+def command(job: str | None, wanted: str | None, follow: bool, level: str | None, printed: bool) -> None:
     """Print the nodes' logs, merged by time.
 
     \b
@@ -37,12 +45,16 @@ def command(job: str | None, wanted: str | None, follow: bool) -> None:
         raise UsageError(
             f"job {request.job} has no node {text.hosts(strangers)}", f"it has {text.hosts(request.nodes)}"
         )
+    if request and printed and not request.marks_printed:
+        raise DaskSlurmError(
+            f"the release that ran job {request.job} did not mark what tasks printed", "drop --printed"
+        )
     readers: dict[Path, _Reader] = {}
     for now in waiting.follow(found):
         last = not (follow and now.live)
         for node, path in (now.run.logs() if now.run else {}).items():
             if path not in readers and (not nodes or node in nodes):
-                readers[path] = _Reader(node, path)
+                readers[path] = _Reader(node, path, level, printed)
         for _, line in heapq.merge(*(reader.new_lines(last) for reader in readers.values()), key=lambda pair: pair[0]):
             click.echo(line)
         if last:
@@ -50,9 +62,13 @@ def command(job: str | None, wanted: str | None, follow: bool) -> None:
 
 
 class _Reader:
-    def __init__(self, node: str, path: Path) -> None:
+    def __init__(self, node: str, path: Path, level: str | None, printed: bool) -> None:
         self._node = node
         self._path = path
+        self._shows_printed = printed or not level
+        self._levels = log_format.LEVELS[log_format.LEVELS.index(level) :] if level else ()
+        self._shows_other = not (level or printed)
+        self._in_shown_record = self._shows_other
         self._offset = 0
         self._stamp = ""
 
@@ -63,7 +79,16 @@ class _Reader:
             content = file.read()
         content = content if unfinished_too else content[: content.rfind(b"\n") + 1]
         self._offset += len(content)
-        for line in content.decode(errors="replace").splitlines():
+        for line in io.StringIO(content.decode(errors="replace")):
             if match := _STAMP.match(line):
                 self._stamp = match[0]
-            yield self._stamp, f"{self._node}: {line}"
+            if self._shows(line):
+                for piece in log_format.unmarked(line).splitlines():
+                    yield self._stamp, f"{self._node}: {piece}"
+
+    def _shows(self, line: str) -> bool:
+        if log_format.PRINTED.match(line):
+            return self._shows_printed
+        if match := log_format.LOGGED.match(line):
+            self._in_shown_record = self._shows_other or match[1].lower() in self._levels
+        return self._in_shown_record

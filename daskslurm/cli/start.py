@@ -4,16 +4,17 @@ import dataclasses
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from daskslurm import codec, text
 from daskslurm.auth import key
 from daskslurm.errors import DaskSlurmError, Status, UsageError
+from daskslurm.jobs import naming
 from daskslurm.launcher import allocation, program
 from daskslurm.launcher.launcher import Launcher
 from daskslurm.process import uptime
-from daskslurm.report import conclusion, job_log
+from daskslurm.report import conclusion, dashboard, job_log
 from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
 from daskslurm.rundir.records import Outcome, Purpose, Request
@@ -25,6 +26,10 @@ _OUTSIDE_FIX = (
     "ask Slurm for one (`sbatch sbatch/tcp.sh`, `daskslurm submit`, or `salloc` and then this command), "
     "or pass --local to use this machine alone"
 )
+
+
+# Makes the run directory, in the records of that Slurm cluster.
+Opener = Callable[[str, Request], RunDirectory]
 
 
 @dataclass(frozen=True)
@@ -41,29 +46,54 @@ def start(settings: Settings, argv: Sequence[str], purpose: Purpose = Purpose.UP
         job_log.flush()
 
 
-def _start(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Result:
-    request = Request("", (), codec.plain(settings), tuple(argv), purpose, time.time(), directory=os.getcwd())
+def in_background(
+    settings: Settings, notebook_memory: dict[str, int], announce: Callable[[RunDirectory], None]
+) -> Result:
+    """For `Cluster`, which has seen to the name. The notebook may be a step that holds some of the job."""
+
+    def open_run(cluster: str, request: Request) -> RunDirectory:
+        announce(run := _new_run(cluster, request))
+        return run
+
+    request = dataclasses.replace(_request(settings, (), Purpose.UP), notebook_memory=notebook_memory)
     if settings.local:
-        return _launch_here(request, settings)
-    where = place.locate()
-    if where is Place.OUTSIDE:
-        raise UsageError("this is not a Slurm allocation", _OUTSIDE_FIX)
-    if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
-        return Result()
-    request = dataclasses.replace(
+        return _launch_here(request, settings, open_run)
+    commands.require("srun")
+    return _launch_step(_in_this_job(request), settings, open_run, overlap=True)
+
+
+def _request(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Request:
+    request = Request("", (), codec.plain(settings), tuple(argv), purpose, time.time(), directory=os.getcwd())
+    return dataclasses.replace(request, link_template=dashboard.template(settings), marks_printed=True)
+
+
+def _in_this_job(request: Request) -> Request:
+    return dataclasses.replace(
         request,
         job=task.job_id(),
         restarts=task.restart_count(),
         login=task.submit_host(),
         array_task=task.array_task(),
     )
+
+
+def _start(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Result:
+    request = _request(settings, argv, purpose)
+    if settings.local:
+        return _launch_here(request, settings, _new_named_run)
+    where = place.locate()
+    if where is Place.OUTSIDE:
+        raise UsageError("this is not a Slurm allocation", _OUTSIDE_FIX)
+    if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
+        return Result()
+    request = _in_this_job(request)
     alone_without_srun = where is Place.TERMINAL and len(task.step_nodes()) == 1 and not commands.available("srun")
     if where is Place.TASK or alone_without_srun:
         return _be_task(request, settings)
     if not commands.available("srun"):
         fix = "start one task per node from outside, as `srun daskslurm up`, without --pty"
         raise UsageError("srun is not on PATH, so the other nodes cannot be started from here", fix)
-    return _launch_step(request, settings, overlap=where is Place.TERMINAL)
+    return _launch_step(request, settings, _new_named_run, overlap=where is Place.TERMINAL)
 
 
 def _check(request: Request, settings: Settings) -> None:
@@ -76,6 +106,22 @@ def _new_run(cluster: str, request: Request) -> RunDirectory:
     run = JobDirectory.of(cluster, request.job).new_run()
     run.write(request)
     return run
+
+
+def _name(request: Request) -> str | None:
+    starts_a_cluster = request.purpose is Purpose.UP and not request.settings["dry_run"]
+    return request.settings["name"] if starts_a_cluster else None
+
+
+def _new_named_run(cluster: str, request: Request) -> RunDirectory:
+    runs: list[RunDirectory] = []
+
+    def open_run() -> JobDirectory:
+        runs.append(_new_run(cluster, request))
+        return runs[0].job
+
+    naming.claim(_name(request), open_run, own=JobDirectory.of(cluster, request.job))
+    return runs[0]
 
 
 def _launch(
@@ -91,30 +137,37 @@ def _launch(
     return Result(outcome.status, run, outcome)
 
 
-def _launch_here(request: Request, settings: Settings) -> Result:
+def _launch_here(request: Request, settings: Settings, open_run: Opener) -> Result:
     name = task.local_task().node
     request = dataclasses.replace(
         request, job=f"local-{socket.gethostname()}-{os.getpid()}", nodes=(name,), launcher=True
     )
     _check(request, settings)
-    run = _new_run(paths.LOCAL, request)
+    run = open_run(paths.LOCAL, request)
     return _launch(run, request, settings, program.agent(run, settings), dict(os.environ))
 
 
-def _launch_step(request: Request, settings: Settings, overlap: bool) -> Result:
+def _launch_step(request: Request, settings: Settings, open_run: Opener, overlap: bool) -> Result:
     held = job.running(request.job, commands.PATIENCE, lambda: job_log.say("waiting for Slurm's controller"))
     if not held.shares:
         fix = "start one task per node yourself, as `srun daskslurm up`"
         raise DaskSlurmError(f"scontrol does not list the nodes of job {held.id}", fix)
     request = allocation.described(request, held, nodes.describe(held.shares, held.cluster), os.environ)
     _check(request, settings)
-    run = _new_run(clusters.current(), request)
+    run = open_run(clusters.current(), request)
     options = ["--job-name=daskslurm", "--input=0", step.UNBOUND]
     if settings.min_nodes:
         options.append("--no-kill")
     options += settings.srun_arg
     argv = step.on_every_node(held, program.agent(run, settings), options, overlap)
     return _launch(run, request, settings, argv, step.variables(held))
+
+
+def _unused_nodes(used: Sequence[str]) -> tuple[str, ...]:
+    if not (unused := set(task.job_nodes()) - set(used)):
+        return ()
+    fix = 'for all, run `daskslurm up` without srun or in a terminal, or Cluster(allocation="current") in Python'
+    return (f"this step has {len(used)} of the job's nodes, and leaves {text.hosts(unused)} unused; {fix}",)
 
 
 def _be_task(request: Request, settings: Settings) -> Result:
@@ -134,10 +187,12 @@ def _be_task(request: Request, settings: Settings) -> Result:
         return Result(result.status, directory.announced(task.step_name()), result.outcome)
     names = tuple(task.step_nodes())
     request = dataclasses.replace(request, nodes=names, job_end=task.end_time(), job_cpus=task.job_cpus())
+    request = dataclasses.replace(request, warnings=_unused_nodes(names))
     run = _new_run(cluster, request)
     directory.announce(task.step_name(), run)
     try:
         _check(request, settings)
+        naming.claim(_name(request), lambda: directory, own=directory)
         result = uptime.run(lead(run, request, own))
     except DaskSlurmError as error:
         return Result(error.status, run, conclusion.in_place_of_head(run, own.node, error))

@@ -40,7 +40,11 @@ def command(job: str | None, as_json: bool) -> None:
         click.echo(json.dumps(rows, indent=2))
     elif rows:
         cells = [_row(row | {"job": lookup.shown_id(one.job)}) for one, row in zip(listed, rows, strict=True)]
-        output.table(("JOB", "STATE", "NODES", "WORKERS", "MODE", "TIME LEFT"), cells)
+        headers = ["JOB", "STATE", "NODES", "WORKERS", "MODE", "TIME LEFT"]
+        if any(row["name"] for row in rows):
+            headers.append("NAME")
+            cells = [[*line, row["name"] or "-"] for line, row in zip(cells, rows, strict=True)]
+        output.table(headers, cells)
     else:
         click.echo("You have no clusters. `daskslurm submit` starts one.")
 
@@ -48,25 +52,30 @@ def command(job: str | None, as_json: bool) -> None:
 def _describe(found: "JobStatus") -> dict[str, Any]:
     from daskslurm.jobs import control, lookup, waiting
     from daskslurm.protocol.hellos import Load, Status
+    from daskslurm.report import dashboard
     from daskslurm.rundir.records import Progress, Submission
     from daskslurm.rundir.store import Unreadable
 
     run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
     state, problem = found.state, found.problem
-    progress = submission = answer = detail = None
+    progress = submission = answer = detail = name = usage = None
     try:
         detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
         progress, submission = run.read(Progress) if run else None, found.job.read(Submission)
         if run and state == lookup.RUNNING and not (answer := control.ask(run, Status)):
             state = "unreachable"
+        name = (found.stored_settings() or {}).get("name")
+        usage = answer.usage if answer else (run.read_summary() or {}).get("usage") if run and outcome else None
     except Unreadable as error:
         problem = error
     load = answer.snapshot if answer else Load()
+    causes = usage.get("restarts") if usage else None
     planned_workers = progress.workers if progress else None
     running = entry and entry.end and found.live and found.state != lookup.PENDING
     return {
         "job": found.job.id,
         "cluster": None if found.job.is_local else found.job.cluster,
+        "name": name,
         "state": state,
         "detail": str(problem) if problem else detail,
         "nodes": progress.nodes if progress else (entry.nodes or None) if entry else None,
@@ -76,13 +85,14 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
         "transport": ready.transport if ready else None,
         "scheduler_address": ready.address if ready else None,
         "scheduler_file": ready.scheduler_file if ready else None,
-        "dashboard_link": ready.dashboard_link() if ready else None,
+        "dashboard_link": dashboard.link(ready, dashboard.template() or ready.link_template) if ready else None,
         "memory_used": load.memory_used,
         "memory_limit": load.memory_limit,
-        "restarts": answer.restarts if answer else None,
+        "restarts": answer.restarts if answer else sum(causes.values()) if causes is not None else None,
         "lost_nodes": sorted(answer.lost) if answer else None,
         "exit_status": outcome.status if outcome else None,
         "run_directory": str(run.path) if run else None,
+        "usage": usage,
     }
 
 
@@ -93,12 +103,15 @@ def _row(one: dict[str, Any]) -> list[str]:
 
 
 def _show_one(found: "JobStatus") -> None:
+    from daskslurm.report import dashboard
     from daskslurm.report.ready import directions
+    from daskslurm.report.usage import usage_rows
 
     one = _describe(found)
     job, state, nodes, workers, mode, left = _row(one)
     limit = one["memory_limit"]
     rows = {
+        "name": one["name"],
         "nodes": nodes,
         "lost": text.hosts(one["lost_nodes"] or ()) or None,
         "workers": workers,
@@ -107,6 +120,7 @@ def _show_one(found: "JobStatus") -> None:
         "transport": one["transport"],
         "memory": f"{text.size(one['memory_used'])} of {text.size(limit)}" if limit else None,
         "restarts": one["restarts"],
+        **dict(usage_rows(one["usage"]) if one["usage"] else ()),
         "exit": one["exit_status"],
         "logs": one["run_directory"] and text.path(one["run_directory"]),
         "scheduler": one["scheduler_address"],
@@ -116,4 +130,5 @@ def _show_one(found: "JobStatus") -> None:
         if value not in (None, "-"):
             click.echo(f"  {label:<10} {value}")
     if found.ready:
-        click.echo("\n".join(directions(found.ready, job, token=True)))
+        template = dashboard.template() or found.ready.link_template
+        click.echo("\n".join(directions(found.ready, job, token=True, template=template)))

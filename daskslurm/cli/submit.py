@@ -8,6 +8,8 @@ from daskslurm.cli import flags, output
 
 if TYPE_CHECKING:
     from daskslurm.jobs.lookup import JobStatus
+    from daskslurm.rundir.paths import JobDirectory
+    from daskslurm.settings.options import Settings
 
 _RELEASE_DEADLINE = 60.0
 
@@ -37,7 +39,7 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
         click.echo(submission.script(given, settings, argv, to_keep=True), nl=False)
         return 0
     try:
-        submitted = submission.submit(given, settings, argv)
+        submitted = _submit(given, settings, argv)
     except commands.Rejected as refusal:
         click.echo(refusal.cause, err=True)
         return refusal.status
@@ -55,6 +57,19 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
         raise
     except commands.NoAnswer as error:
         raise waiting.give_up_on(submitted.job, error) from None
+
+
+def _submit(given: dict[str, Any], settings: "Settings", argv: tuple[str, ...]) -> "JobStatus":
+    from daskslurm.jobs import naming, submission
+
+    submitted: list[JobStatus] = []
+
+    def submit() -> "JobDirectory":
+        submitted.append(submission.submit(given, settings, argv))
+        return submitted[0].job
+
+    naming.claim(None if settings.dry_run else settings.name, submit)
+    return submitted[0]
 
 
 def _greet(submitted: "JobStatus") -> int:

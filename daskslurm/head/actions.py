@@ -93,7 +93,7 @@ class RunCommand(Action):
 
     role: Role
     scheduler: str
-    dashboard_link: str
+    ready: Ready
     spill: str
 
 

@@ -14,12 +14,13 @@ import psutil
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.head import handlers
 from daskslurm.process import uptime
-from daskslurm.process.background import in_thread
+from daskslurm.process.background import in_thread, in_time
 from daskslurm.process.child import Child
 
 # Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
 _TERM_DEADLINE = 5.0
 _LEFTOVER_DEADLINE = 0.5
+_LOOK_DEADLINE = 1.0
 
 
 def check(argv: Sequence[str], search_path: str | None) -> None:
@@ -39,6 +40,18 @@ def warnings(argv: Sequence[str]) -> list[str]:
     if program != "srun" or re.search(r" (-n ?|--ntasks[= ])1 ", " ".join(argv)):
         return []
     return ["srun may start several copies of the command, each with a client of its own; for one, leave srun out"]
+
+
+def _memory_under(pid: int) -> int:
+    """Libraries and other shared files count once, with the largest process."""
+    held = []
+    with suppress(psutil.Error):
+        top = psutil.Process(pid)
+        for process in (top, *top.children(recursive=True)):
+            with suppress(psutil.Error):
+                held.append(process.memory_info())
+    largest = max(held, key=lambda one: one.rss, default=None)
+    return sum(one.rss - (0 if one is largest else one.shared) for one in held)
 
 
 class Command:
@@ -65,11 +78,23 @@ class Command:
             Path(f"/proc/{child.pid}/oom_score_adj").write_text("300")
         return await asyncio.shield(child.exited)
 
-    async def pass_on(self, number: int) -> None:
+    @property
+    def _child(self) -> Child | None:
         starting = self._starting
-        if not starting or not starting.done() or starting.exception() or starting.result().exited.done():
+        return starting.result() if starting and starting.done() and not starting.exception() else None
+
+    async def memory(self) -> int:
+        """What its processes hold now, or once it has ended, the most that one of them held."""
+        if not (child := self._child):
+            return 0
+        if child.exited.done():
+            return child.peak_memory
+        return await in_time(lambda: _memory_under(child.pid), _LOOK_DEADLINE, 0)
+
+    async def pass_on(self, number: int) -> None:
+        if not (child := self._child) or child.exited.done():
             return
-        for process in await in_thread(lambda: handlers.find(starting.result().pid, number)):
+        for process in await in_thread(lambda: handlers.find(child.pid, number)):
             with suppress(psutil.Error):
                 process.send_signal(number)
 

@@ -116,6 +116,11 @@ class SlurmAnswered(Event):
 
 
 @dataclass(frozen=True)
+class CommandMeasured(Event):
+    memory: int
+
+
+@dataclass(frozen=True)
 class CommandEnded(Event):
     code: int  # negative for a signal
     out_of_memory: bool = False

@@ -20,8 +20,8 @@ from daskslurm.process import environment, uptime
 from daskslurm.process.background import Background, as_bug, in_thread, in_time
 from daskslurm.protocol import channel, joining
 from daskslurm.protocol.launcher import Finished
-from daskslurm.report import job_log, tails
-from daskslurm.rundir import paths
+from daskslurm.report import dashboard, job_log, tails
+from daskslurm.rundir import paths, store
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.settings.options import Settings
@@ -30,6 +30,7 @@ from daskslurm.slurm import job, nodes
 _SLURM_DEADLINE, _SLURM_DEADLINE_AFTER_SIGTERM = 5.0, 2.0
 # For what is only good to have: a lost node's last lines, and our lines ahead of the command's.
 _SHORT_WAIT = 2.0
+_MEASURE_EVERY = 5.0
 
 
 class Head:
@@ -159,14 +160,23 @@ class Head:
         return events.UnmanagedFound(frozenset(known))
 
     async def _run_command(self, action: actions.RunCommand) -> events.CommandEnded:
-        environ = environment.for_command(
-            action.role, self._run, self._request, action.scheduler, action.dashboard_link
-        )
+        link = dashboard.link(action.ready, action.ready.link_template)
+        environ = environment.for_command(action.role, self._run, self._request, action.scheduler, link)
         environ[paths.ENDING_VARIABLE] = str(local_ending_flag(action.spill))
         await job_log.writer.flushed(_SHORT_WAIT)
         await self._files.local.flushed(_SHORT_WAIT)
-        code = await self._command.run(self._request.command, environ)
+        measuring = self._background.start(self._measure_command())
+        try:
+            code = await self._command.run(self._request.command, environ)
+        finally:
+            measuring.cancel()
+        self.post(events.CommandMeasured(await self._command.memory()))
         return events.CommandEnded(code, self._oom_kills.explain(code))
+
+    async def _measure_command(self) -> None:
+        for pause in store.pauses(first=0.5, longest=_MEASURE_EVERY):
+            await asyncio.sleep(pause)
+            self.post(events.CommandMeasured(await self._command.memory()))
 
     async def _stop_command(self) -> events.CommandStopped:
         return events.CommandStopped(await self._command.stop())

@@ -4,7 +4,7 @@ import signal
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import time_limit, verdict
+from daskslurm.head import time_limit, usage, verdict
 from daskslurm.head.actions import AnswerVisitor, RunCommand, Step
 from daskslurm.head.events import CommandEnded
 from daskslurm.head.state import Question, Stage
@@ -25,15 +25,15 @@ def begin(step: Step) -> None:
     step.enter(Stage.RUNNING, set())
     state.ready_at = step.now
     # A command may be busy with work of its own.
-    step.tell_scheduler(Serve(may_idle_out=not request.command, idle_timeout=state.settings.idle_timeout))
+    step.tell_scheduler(Serve(not request.command, state.settings.idle_timeout, state.settings.grace))
     step.say(*(f"WARNING: {warning}" for warning in text.few(state.proof.warnings, 3)))
     step.say(*ready_lines(state.ready, state.progress(), request.job, serving=not request.command))
     if not request.command:
         return
     if state.allocations[request.job].warned:  # the command's own flag had no place until now
         time_limit.set_ending(step, True)
-    link, spill = state.ready.dashboard_link(), state.nodes[state.head].spill
-    step.do(RunCommand(state.plan.command_role, state.listening.fast_address, link, spill))
+    spill = state.nodes[state.head].spill
+    step.do(RunCommand(state.plan.command_role, state.listening.fast_address, state.ready, spill))
 
 
 def command_ended(step: Step, event: CommandEnded) -> None:
@@ -42,6 +42,7 @@ def command_ended(step: Step, event: CommandEnded) -> None:
         return
     status = state.command_status = event.code if event.code >= 0 else 128 - event.code
     if event.out_of_memory:
+        state.short_of_memory = True
         how = deaths.describe(Death(Fate.OUT_OF_MEMORY, limit=state.facts()[0].memory))
         verdict.blame_head(step, DaskSlurmError(f"the command {how}", deaths.MORE_MEMORY, status))
     elif status == Status.OK:
@@ -77,7 +78,10 @@ def load_reported(step: Step, number: int, load: Load) -> None:
 
 
 def _answer(step: Step, visitor: int, load: Load) -> None:
-    step.do(AnswerVisitor(visitor, Answer(load, step.state.restarts, dict(step.state.left_out))))
+    state = step.state
+    figures = usage.figures(state, step.now) if load.workers is not None else None
+    ending = state.verdict.reached
+    step.do(AnswerVisitor(visitor, Answer(load, state.restarts.total(), dict(state.left_out), figures, ending)))
 
 
 def check_questions(step: Step) -> None:
@@ -116,16 +120,17 @@ def scheduler_closed(step: Step, message: SchedulerClosed) -> None:
 def worker_restarted(step: Step, node: str, message: WorkerRestarted) -> None:
     state, how = step.state, deaths.describe(message.death)
     if deaths.for_want_of_memory(message.death):
+        state.short_of_memory = True
         state.explanations[f"{node}: a worker {how}; {deaths.MORE_MEMORY}"] = None
     if state.verdict.reached:
         return
-    state.restarts += 1
+    state.restarts[how] += 1
     line = f"worker {message.worker} {how}; restarting it"
     if message.tasks:
         line += f"; it had {', '.join(text.few(list(message.tasks), 3))}"
-    if state.restarts == _MOST_RESTART_LINES:
+    if state.restarts.total() == _MOST_RESTART_LINES:
         line += "; further restarts go to the node logs"
-    if state.restarts <= _MOST_RESTART_LINES:
+    if state.restarts.total() <= _MOST_RESTART_LINES:
         step.say(line)
     _hint_at_threads(step, node, message.death)
 

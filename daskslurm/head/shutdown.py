@@ -5,7 +5,7 @@ from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import Status
-from daskslurm.head import summary
+from daskslurm.head import fabric, usage
 from daskslurm.head.actions import Exit, Finish, Send, Step, StopCommand, TellLauncher, Withdraw
 from daskslurm.head.state import ClusterState, Node, NodeState, Stage
 from daskslurm.protocol.agent import Stop, Stopped
@@ -14,6 +14,7 @@ from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures
 from daskslurm.report.conclusion import CLEAN_UP_DEADLINE
 from daskslurm.report.failures import Group
+from daskslurm.report.usage import usage_rows
 from daskslurm.rundir.records import Failure, Outcome, Phase, Purpose
 
 _STOP_DEADLINE = 8.0
@@ -123,18 +124,21 @@ def _finish(step: Step) -> None:
 def _summarise(state: ClusterState, outcome: Outcome) -> tuple[Outcome, dict[str, Any]]:
     assert state.plan
     reports = {node.name: node.stopped for node in state.members() if node.stopped}
-    fabric = summary.fabric(list(state.plan.nodes), reports, state.settings.fabric_check)
-    record: dict[str, Any] = {"fabric": fabric.record}
-    if state.ready and state.ready_at is not None:
-        figures = summary.usage(state.plan, reports, state.ready.seconds, state.served)
-        record["usage"] = figures | {"hint": summary.hint(figures)}
-        state.lines += [*summary.usage_lines(figures), *fabric.lines]
-    if fabric.alarms and outcome.status == state.command_status == Status.OK and state.settings.fabric_check == "fail":
+    counters = fabric.judge(list(state.plan.nodes), reports, state.settings.fabric_check)
+    record: dict[str, Any] = {"fabric": counters.record}
+    if state.ready_at is not None:
+        record["usage"] = figures = usage.figures(state, state.ready_at + state.served)
+        state.lines += [*(f"{label}: {line}" for label, line in usage_rows(figures)), *counters.lines]
+    if (
+        counters.alarms
+        and outcome.status == state.command_status == Status.OK
+        and state.settings.fabric_check == "fail"
+    ):
         cause, fix = "network error counters rose", "check the results, and show these counters to your administrators"
-        blamed = tuple(Failure(node, Phase.RUNNING, cause, fix, Status.FABRIC) for node in fabric.alarming_nodes)
+        blamed = tuple(Failure(node, Phase.RUNNING, cause, fix, Status.FABRIC) for node in counters.alarming_nodes)
         outcome = Outcome(int(Status.FABRIC), cause, failures=blamed)
     if outcome.failures:
-        state.notes += [f"network errors rose: {alarm}" for alarm in fabric.alarms[:3]]
+        state.notes += [f"network errors rose: {alarm}" for alarm in counters.alarms[:3]]
     return outcome, record
 
 

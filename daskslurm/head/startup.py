@@ -206,8 +206,11 @@ def _proven(step: Step) -> None:
         head=state.head,
         dashboard_port=listening.dashboard_port,
         dashboard_path=listening.dashboard_path,
+        dashboard_tls=listening.dashboard_tls,
         token=state.token,
         login=state.request.login,
+        link_template=state.request.link_template,
+        takes_token_in_path=True,
         transport=state.proof.transport,
         seconds=round(state.age + step.now, 2),
     )

@@ -1,5 +1,6 @@
 """All that the head knows. Only `step.on_event` changes it. Times are seconds in which the head has run."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -10,8 +11,8 @@ from daskslurm.plan.model import NodePlan, Plan, Refusal
 from daskslurm.plan.network import Network
 from daskslurm.plan.proof import Proof
 from daskslurm.protocol.agent import Stopped
-from daskslurm.protocol.roles import Listening
-from daskslurm.rundir.records import Failure, Phase, Progress, Ready, Request
+from daskslurm.protocol.roles import Listening, SchedulerUsage, WorkerUsage
+from daskslurm.rundir.records import Failure, Notice, Phase, Progress, Ready, Request
 from daskslurm.settings.options import Settings
 
 
@@ -72,6 +73,7 @@ class Node:
     network_problem: str = ""
     spill: str = ""  # known once its workers have started
     has_nannies: bool = True
+    usage: WorkerUsage | None = None
     reached_at: float | None = None  # when it was first heard after it was told to stop
     stopped: Stopped | None = None
 
@@ -155,7 +157,12 @@ class ClusterState:
     ready_at: float | None = None
     command_status: int | None = None
     starving_since: float | None = None
-    restarts: int = 0
+    restarts: Counter[str] = field(default_factory=Counter)  # by cause
+    short_of_memory: bool = False  # a worker or the command has died of it
+    scheduler_usage: SchedulerUsage | None = None
+    command_memory: int = 0  # the most
+    idle_notice: Notice | None = None
+    limit_notice: Notice | None = None
     questions: dict[int, Question] = field(default_factory=dict)
     questions_asked: int = 0
 

@@ -73,6 +73,8 @@ def _handle(step: Step, event: Event) -> None:
             _arrived(state, Stage.PUBLISHING, state.head)
         case events.SlurmAnswered():
             time_limit.answered(step, event)
+        case events.CommandMeasured(memory):
+            state.command_memory = max(state.command_memory, memory)
         case events.CommandEnded():
             running.command_ended(step, event)
         case events.CommandStopped(ignored_sigterm):
@@ -120,6 +122,12 @@ def _hear_agent(step: Step, node: Node, message: Message) -> None:
             node.has_nannies = False
         case roles.Starving(starving):
             state.starving_since = step.now if starving else None
+        case roles.WorkerUsage():
+            node.usage = message
+        case roles.SchedulerUsage():
+            state.scheduler_usage = message
+        case roles.Idling(seconds_left):
+            time_limit.idling(step, seconds_left)
         case roles.LoadReported(question, load):
             running.load_reported(step, question, load)
         case roles.SchedulerClosed():

@@ -1,13 +1,14 @@
-"""A job's time limit: warning ahead of it, and telling it from a cancellation."""
+"""A job's time limit: warning ahead of it and of the idle time-out, and telling it from a cancellation."""
 
 import math
 
 from daskslurm import text
 from daskslurm.errors import Status
 from daskslurm.head import verdict
-from daskslurm.head.actions import AskSlurm, SetEnding, Step
+from daskslurm.head.actions import AskSlurm, SetEnding, Step, Store
 from daskslurm.head.events import SlurmAnswered
 from daskslurm.head.state import Allocation, Ending
+from daskslurm.rundir.records import Notice
 from daskslurm.slurm.job import JobView
 
 # A limit may be shortened at any time, and nothing tells a job of that.
@@ -52,10 +53,12 @@ def answered(step: Step, answer: SlurmAnswered) -> None:
         return
     if allocation.ends_at is not None and step.now >= warning_time(allocation, step.state.settings.grace):
         left = max(0, round(allocation.ends_at - step.now))
-        _warn(step, allocation, f"the time limit is {text.duration(left)} away")
+        _warn(step, allocation, f"the time limit is {text.duration(left)} away", Notice("reaches its time limit", left))
     elif allocation.warned and not allocation.warned_for_good:
         allocation.warned = False
         set_ending(step, False)
+        step.state.limit_notice = None
+        _store_notice(step)
         step.say("the time limit was extended; daskslurm.ending() is false again")
     _plan_next_question(step, allocation)
 
@@ -77,14 +80,28 @@ def _explain_sigterm(step: Step, allocation: Allocation, view: JobView | None) -
 
 def warn_for_good(step: Step, allocation: Allocation, why: str) -> None:
     allocation.warned_for_good = True
-    _warn(step, allocation, why)
+    _warn(step, allocation, why, Notice(f"is about to end: {why}"))
 
 
-def _warn(step: Step, allocation: Allocation, why: str) -> None:
+def _warn(step: Step, allocation: Allocation, why: str, notice: Notice) -> None:
     if not allocation.warned:
         allocation.warned = True
+        step.state.limit_notice = notice
+        _store_notice(step)
         set_ending(step, True)
         step.say(f"{why}; daskslurm.ending() is now true")
+
+
+def idling(step: Step, seconds_left: float | None) -> None:
+    """`daskslurm.ending()` stays false, or the very task that ends the idling would be told to stop."""
+    notice = Notice("reaches its idle time-out", seconds_left, "any task keeps it")
+    step.state.idle_notice = None if seconds_left is None else notice
+    if not step.state.limit_notice:
+        _store_notice(step)
+
+
+def _store_notice(step: Step) -> None:
+    step.do(Store(step.state.limit_notice or step.state.idle_notice or Notice()))
 
 
 def set_ending(step: Step, value: bool) -> None:

@@ -6,14 +6,15 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
 from daskslurm.jobs import control
 from daskslurm.protocol.hellos import Ping
-from daskslurm.rundir import paths
+from daskslurm.rundir import names, paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
-from daskslurm.rundir.records import Contact, Outcome, Purpose, Ready, Request
+from daskslurm.rundir.records import Contact, Outcome, Purpose, Ready, Request, Submission
 from daskslurm.rundir.store import Unreadable
 from daskslurm.slurm import clusters, commands, queue, task
 from daskslurm.slurm import job as slurm_job
@@ -42,6 +43,16 @@ class JobStatus:
     @property
     def live(self) -> bool:
         return self.state in (PENDING, STARTING, RUNNING, SUSPENDED)
+
+    def stored_settings(self) -> dict[str, Any] | None:
+        """Those of a submission include sbatch's."""
+        submission = self.job.read(Submission)
+        request = self.run.read(Request) if self.run else None
+        return (submission and submission.settings) or (request.settings if request else None)
+
+    def is_named(self, name: str) -> bool:
+        """An allocation may have gone on to another cluster, and Slurm uses ids again."""
+        return (self.stored_settings() or {}).get("name") == name
 
 
 def asks_slurm(job: JobDirectory) -> bool:
@@ -135,6 +146,7 @@ def _of_cluster(cluster: str) -> list[JobStatus]:
 def everything() -> list[JobStatus]:
     """Newest first."""
     statuses = [one for cluster in (*paths.cluster_names(), paths.LOCAL) for one in _of_cluster(cluster)]
+    names.prune()
     return sorted(statuses, key=lambda one: one.job.changed(), reverse=True)
 
 
@@ -186,7 +198,7 @@ def find(job_id: str | int | None, ended_too: bool = False) -> JobStatus:
             raise UsageError(f"{name} is several jobs", f"name one, as in {tasks[1]}_{tasks[2]}")
         name = f"{tasks[1]}_{tasks[2]}"
     if not is_id(name):
-        raise UsageError(f"{name!r} is not a job id", "`daskslurm status` lists yours")
+        return _by_name(name)
     if not paths.is_job_id(name):
         return _array_task(name, named)
     if found := _locate(name, named):
@@ -195,6 +207,21 @@ def find(job_id: str | int | None, ended_too: bool = False) -> JobStatus:
         raise DaskSlurmError(f"there is no cluster {name} in {text.path(paths.home())}", "check DASKSLURM_HOME")
     slurm_job.own(f"{name};{named}")  # says whether it is unknown or another user's
     return status_of(JobDirectory.of(named or clusters.local(), name), None)
+
+
+def holder(name: str) -> JobStatus | None:
+    """The latest cluster of that name, live or not."""
+    job = names.job_of(name)
+    found = find(job.full_id) if job and job.path.exists() else None
+    return found if found and found.is_named(name) else None
+
+
+def _by_name(name: str) -> JobStatus:
+    if found := holder(name):
+        return found
+    if job := names.job_of(name):
+        raise DaskSlurmError(f"the cluster {name} of job {job.id} has ended", "start a new one")
+    raise UsageError(f"{name!r} is not a job id, nor the name of a cluster", "`daskslurm status` lists yours")
 
 
 def _locate(name: str, named: str) -> tuple[JobDirectory, Entry | None] | None:
@@ -226,8 +253,8 @@ def _only(ended_too: bool) -> JobStatus:
     live = [one for one in known if one.live]
     live = [one for one in live if (one.job.id, one.job.cluster) == (task.job_id(), task.cluster_name())] or live
     if len(live) > 1:
-        names = ", ".join(text.few([shown_id(one.job) for one in live], 8))
-        raise UsageError(f"you have {len(live)} live clusters: {names}", "name one by its job id")
+        ids = ", ".join(text.few([shown_id(one.job) for one in live], 8))
+        raise UsageError(f"you have {len(live)} live clusters: {ids}", "name one by its job id")
     if not live and not (ended_too and known):
         raise DaskSlurmError("you have no live cluster", "start one with `daskslurm submit`")
     return (live or known)[0]
@@ -237,7 +264,7 @@ def allocation(job_id: str | None) -> slurm_job.Job:
     """For verbs that need the job's nodes and not its cluster, which may have failed or not yet begun."""
     if not job_id and task.job_id():
         return slurm_job.running(task.job_id())
-    name, named = _split(job_id or find(None).job.full_id)
+    name, named = _split(find(job_id).job.full_id if not job_id or names.is_name(job_id) else job_id)
     if is_id(name) and not paths.is_job_id(name):
         name, named = _split(_array_task(name, named).job.full_id)
         if not name.isdigit():

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from daskslurm import codec
 from daskslurm.errors import UsageError
 from daskslurm.jobs import lookup
 from daskslurm.jobs.lookup import JobStatus
@@ -107,7 +108,7 @@ def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str])
     job = JobDirectory.of(cluster or here, job_id)
     try:
         job.create()
-        job.write(Submission(time.time(), settings.mode))
+        job.write(Submission(time.time(), settings.mode, codec.plain(settings)))
     except BaseException:
         slurm_job.cancel(job.full_id)
         raise

@@ -76,9 +76,10 @@ def why_gone(now: JobStatus) -> DaskSlurmError:
     job = commands.retried(lambda: slurm_job.describe(now.job.full_id)) if lookup.asks_slurm(now.job) else None
     cause = f"job {now.job.id} has ended" + (f" ({job.state})" if job else "")
     cause += ", and its cluster was killed" if now.run else " without starting a cluster"
-    if not (job and job.output and (last := tails.of_file(Path(job.output)))):
+    output = now.run.launcher_output if now.run and now.run.launcher_output.exists() else job and job.output
+    if not (output and (last := tails.of_file(Path(output)))):
         return DaskSlurmError(cause, "start a new one")
-    return DaskSlurmError(f"{cause}; its last line is: {last[-1]}", f"see {text.path(job.output)}")
+    return DaskSlurmError(f"{cause}; its last line is: {last[-1]}", f"see {text.path(output)}")
 
 
 def until_ready(
@@ -102,6 +103,16 @@ def until_ready(
             break
     cause = f"job {now.job.id} was not ready within {text.duration(timeout)}: {describe(now)}"
     raise DaskSlurmError(cause, "allow a longer time-out", Status.NOT_READY)
+
+
+def goes_on(now: JobStatus) -> bool:
+    """Is it live, and not about to end? One that is stopping is waited for, so that another can take its place."""
+    answer = control.ask(now.run, Ping) if now.run and now.state == lookup.RUNNING else None
+    give_up = time.monotonic() + _STOP_DEADLINE
+    for later in follow(now):
+        if not (later.live and answer and answer.stopping) or time.monotonic() > give_up:
+            break
+    return later.live
 
 
 def scancel_line(job: paths.JobDirectory) -> str:

@@ -37,6 +37,7 @@ class Grant:
     tasks: int = 1
     most_cpus: int | None = None  # if the job wants fewer threads of each core than it holds
     fraction: float = 1  # of the memory, where the batch system does not track it
+    notebook_memory: int = 0  # what the process that asked for the cluster holds, if it runs here
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ MIB, GIB = 2**20, 2**30
 SCHEDULER_POOL = 10**9
 DEFAULT_POOL = 0.7
 _RMM_ALIGNMENT = 256
-_COMFORTABLE_WORKER = 512 * MIB
+COMFORTABLE_WORKER = 512 * MIB
 # With pandas loaded a worker holds about this much before its first task, and its nanny would kill it.
 _SMALLEST_WORKER = 200 * MIB
 
@@ -26,12 +26,18 @@ def reserved_memory(total: int, is_head: bool) -> int:
     return min(max(total // 20, 128 * MIB), 2 * GIB)
 
 
+def _notebook_memory(node: NodeFacts) -> int:
+    """What it holds, and room to grow."""
+    held = node.grant.notebook_memory
+    return held and held + node.memory // 8
+
+
 def _reserved_cpus(total: int, is_head: bool) -> int:
     return 0 if not is_head or total < 3 else 1 if total < 16 else 2
 
 
 def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool) -> tuple[WorkerShape, ...]:
-    memory = node.memory - reserved_memory(node.memory, is_head)
+    memory = node.memory - reserved_memory(node.memory, is_head) - _notebook_memory(node)
     threads = _gpu_threads(node, settings) if node.gpus else _cpu_threads(node, settings, is_head, memory)
     count, limit = len(threads), _memory_limit(node, settings)
     # Where Slurm does not track memory, the job's share is only our guess.
@@ -64,12 +70,12 @@ def _memory_limit(node: NodeFacts, settings: Settings) -> int | None:
 def _cpu_threads(node: NodeFacts, settings: Settings, is_head: bool, memory: int) -> list[int]:
     count, each = settings.workers_per_node, settings.threads_per_worker
     _check_fit(node, count or 1, each or 1)
-    cpus = node.cpus - _reserved_cpus(node.cpus, is_head)
+    cpus = node.cpus - _reserved_cpus(node.cpus, is_head or bool(node.grant.notebook_memory))
     if not count:
         # Processes escape the GIL, and threads share data. Few threads each serve most work well.
         usual = 1 if node.cpus <= 8 else 2 if node.cpus <= 16 else 4
         by_cpus = cpus // each if each else math.ceil(cpus / usual)
-        count = max(1, min(by_cpus, memory // (_memory_limit(node, settings) or _COMFORTABLE_WORKER)))
+        count = max(1, min(by_cpus, memory // (_memory_limit(node, settings) or COMFORTABLE_WORKER)))
     if each:
         return [each] * count
     base, extra = divmod(max(cpus, count), count)

@@ -4,7 +4,8 @@ import base64
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from daskslurm.errors import UsageError
@@ -21,20 +22,23 @@ _INHERITED = "DASK_INTERNAL_INHERIT_CONFIG"
 
 def for_role(role: Role, run: RunDirectory, request: Request, defaults: Mapping[str, Any]) -> dict[str, str]:
     """`defaults` is Dask config that the role's own may replace."""
-    environ = request.job_variables | dict(os.environ)
+    environ = _with_config(request.job_variables | dict(os.environ), {**defaults, **role.config}, {"rmm.pool-size"})
+    ours = {paths.HOME_VARIABLE: str(paths.home()), paths.RUN_VARIABLE: str(run.path)}
+    if not request.settings.get("local"):  # the agents hold all of the job, so any other srun would wait for ever
+        ours["SLURM_OVERLAP"] = "1"
+    return environ | ours | role.env
+
+
+def _with_config(environ: Mapping[str, str], config: Mapping[str, Any], unset: Iterable[str] = ()) -> dict[str, str]:
     earlier = json.loads(base64.urlsafe_b64decode(environ.get(_INHERITED, "e30=")))
-    config = {**defaults, **role.config}
     # Dask lets its variables beat inherited config, and a flag must beat a variable.
-    beaten = {sources.canonical(key) for key in config} | {"rmm.pool-size"}
-    environ = {
+    beaten = {*map(sources.canonical, config), *unset}
+    kept = {
         name: value
         for name, value in environ.items()
         if not (name.startswith("DASK_") and sources.variable_key(name) in beaten)
     }
-    ours = {paths.HOME_VARIABLE: str(paths.home()), paths.RUN_VARIABLE: str(run.path)}
-    if not request.settings.get("local"):  # the agents hold all of the job, so any other srun would wait for ever
-        ours["SLURM_OVERLAP"] = "1"
-    return environ | config_variables(_without_empty_sections(kinds.flatten(earlier) | config)) | ours | role.env
+    return kept | config_variables(_without_empty_sections(kinds.flatten(earlier) | dict(config)))
 
 
 def _without_empty_sections(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,9 +69,19 @@ def config_variables(config: Mapping[str, Any]) -> dict[str, str]:
     return variables | {_INHERITED: base64.urlsafe_b64encode(json.dumps(inherited).encode()).decode()}
 
 
+def for_client(scheduler: str, link: str) -> dict[str, str]:
+    """This process's variables, with which a bare `Client()` finds that cluster."""
+    config = {"scheduler-address": scheduler} | _link_config(link)
+    return _with_config(os.environ, config) | {"DASK_SCHEDULER_ADDRESS": scheduler}
+
+
+def _link_config(link: str) -> dict[str, str]:
+    return {"distributed.dashboard.link": link.replace("{", "{{").replace("}", "}}")}
+
+
 def for_command(role: Role, run: RunDirectory, request: Request, scheduler: str, link: str) -> dict[str, str]:
-    config = {"scheduler-address": scheduler, "distributed.dashboard.link": link.replace("{", "{{").replace("}", "}}")}
-    environ = for_role(role, run, request, config)
+    role = replace(role, config=role.config | _link_config(link))  # the link already follows the user's template
+    environ = for_role(role, run, request, {"scheduler-address": scheduler})
     if request.shell_variables:
         environ = task.as_in_shell(environ, request.shell_variables) | {"SLURM_OVERLAP": "1"} | role.env
     return environ | {"DASK_SCHEDULER_ADDRESS": scheduler}

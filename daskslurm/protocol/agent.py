@@ -6,7 +6,6 @@ from daskslurm.node.counters import Comparison
 from daskslurm.node.facts import NodeFacts
 from daskslurm.plan.model import NodePlan, Role, Shared
 from daskslurm.protocol.message import Message
-from daskslurm.protocol.roles import SchedulerUsage, WorkerUsage
 
 # Head to agent
 
@@ -79,6 +78,4 @@ class Stopped(Message, kind="node-stopped"):
     """The last message. The link closes once the spill directory is gone."""
 
     counters: Comparison | None = None
-    workers: WorkerUsage | None = None
-    scheduler: SchedulerUsage | None = None
     notes: tuple[str, ...] = ()

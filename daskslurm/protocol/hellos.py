@@ -5,6 +5,7 @@ in one job can say so. A field may be added with a default.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from daskslurm.protocol.message import Message
 
@@ -59,3 +60,5 @@ class Answer(Message, kind="answer"):
     snapshot: Load = Load()
     restarts: int = 0
     lost: dict[str, str] = field(default_factory=dict)  # node -> cause
+    usage: dict[str, Any] | None = None  # as in summary.json, so far
+    stopping: bool = False

@@ -54,6 +54,7 @@ class Serve(ToScheduler, kind="serve"):
 
     may_idle_out: bool
     idle_timeout: float | None  # None leaves it to Dask's config
+    grace: float  # how long ahead of it to say `Idling`
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Listening(ToHead, kind="listening"):
     fast_address: str
     dashboard_port: int
     dashboard_path: str
+    dashboard_tls: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,34 @@ class SchedulerClosed(ToHead, kind="closed"):
     idle_for: float | None = None  # if that is why
 
 
+@dataclass(frozen=True)
+class Idling(ToHead, kind="idling"):
+    """The idle time-out is near, or with None, no longer is."""
+
+    seconds_left: float | None
+
+
+@dataclass(frozen=True)
+class SchedulerUsage(ToHead, kind="scheduler-figures"):
+    """Sent as it changes, since Slurm's SIGTERM leaves no time for a last word."""
+
+    spilled: float
+    gpu_use: float | None
+    peak_memory: int
+    tasks: int
+    clients: int
+
+
 # Nannies to head
+
+
+@dataclass(frozen=True)
+class WorkerUsage(ToHead, kind="worker-figures"):
+    """Sent every few seconds."""
+
+    cpu_seconds: float
+    peak_memory: int  # of the worker that came nearest to its limit
+    memory_limit: int
 
 
 @dataclass(frozen=True)
@@ -184,16 +213,3 @@ class WorkerGivenUp(Message, kind="given-up"):
 @dataclass(frozen=True)
 class Exited(Message, kind="exited"):
     code: int
-
-
-@dataclass(frozen=True)
-class SchedulerUsage(Message, kind="scheduler-usage"):
-    spilled: float
-    gpu_use: float | None
-
-
-@dataclass(frozen=True)
-class WorkerUsage(Message, kind="worker-usage"):
-    cpu_seconds: float
-    peak_memory: int  # of the worker that came nearest to its limit
-    memory_limit: int

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from daskslurm.rundir import log_format
+
 MOST_BYTES = 16384
 _LINES = 8
 
 
 def of_bytes(content: bytes) -> tuple[str, ...]:
     """The last lines that say more than routine progress, or else just the last lines."""
-    lines = [line[:200] for line in content.decode(errors="replace").splitlines() if line.strip(" ^~")]
+    lines = log_format.unmarked(content.decode(errors="replace")).splitlines()
+    lines = [line[:200] for line in lines if line.strip(" ^~")]
     return tuple([line for line in lines if " - INFO - " not in line][-_LINES:] or lines[-3:])
 
 

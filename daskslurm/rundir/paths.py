@@ -72,6 +72,11 @@ class RunDirectory(_Directory):
     def summary_file(self) -> Path:
         return self.path / "summary.json"
 
+    @property
+    def launcher_output(self) -> Path:
+        """In place of a job log, for a cluster that Python has started in an allocation or on this machine."""
+        return self.path / "launcher.out"
+
     def reserve_space(self) -> None:
         """For the two last records, so that they can be written after the disk has filled."""
         for path in (self.path / Outcome.FILE, self.summary_file):

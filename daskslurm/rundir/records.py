@@ -58,6 +58,9 @@ class Request:
     shell_variables: dict[str, str] = field(default_factory=dict)  # Slurm's, as the launcher had them
     warnings: tuple[str, ...] = ()
     array_task: str = ""  # such as 30_1
+    notebook_memory: dict[str, int] = field(default_factory=dict)  # what the caller of Cluster() holds, by its node
+    link_template: str = ""  # distributed.dashboard.link
+    marks_printed: bool = False  # in the nodes' logs
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,13 @@ class Ready:
     seconds: float
     dashboard_path: str = "/status"
     login: str = ""
+    link_template: str = ""  # the job's distributed.dashboard.link
+    takes_token_in_path: bool = False
+    dashboard_tls: bool = False
 
-    def dashboard_link(self, token: bool = True, host: str = "") -> str:
-        host = host or self.address.partition("://")[2].rpartition(":")[0]
-        query = f"?token={self.token}" if token and self.token else ""
-        return f"http://{host}:{self.dashboard_port}{self.dashboard_path}{query}"
+    @property
+    def host(self) -> str:
+        return self.address.partition("://")[2].rpartition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,28 @@ class Submission:
 
     created: float
     mode: str
+    settings: dict[str, Any] | None = None  # as resolved where it was submitted
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Why the cluster will soon end, in words that follow "job 7". Without them, it will not."""
+
+    FILE: ClassVar[str] = "notice.json"
+
+    what: str = ""
+    seconds: float | None = None  # from when this was written
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Who holds a name: a job, or until there is one, the process that is starting it. With neither, nobody."""
+
+    cluster: str = ""
+    job: str = ""
+    host: str = ""
+    pid: int = 0
 
 
 @dataclass(frozen=True)

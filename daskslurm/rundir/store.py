@@ -60,8 +60,12 @@ def _write_in_reserved_space(path: Path, content: str) -> bool:
     return True
 
 
+def encoded(record: object) -> str:
+    return json.dumps({"format": FORMAT, **codec.plain(record)}, indent=1)
+
+
 def write_record(path: Path, record: object) -> None:
-    content = json.dumps({"format": FORMAT, **codec.plain(record)}, indent=1)
+    content = encoded(record)
     try:
         if not _write_in_reserved_space(path, content):
             write_whole(path, content)

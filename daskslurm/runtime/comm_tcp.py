@@ -1,5 +1,6 @@
 """tcp+daskslurm://, Dask's TCP behind the handshake."""
 
+import os
 from typing import Any
 
 from distributed.comm import tcp
@@ -8,16 +9,27 @@ from tornado.iostream import IOStream, StreamClosedError
 
 from daskslurm.auth import handshake
 from daskslurm.auth.gate import Gate
+from daskslurm.rundir import paths
 from daskslurm.runtime import guard, private_names
 from daskslurm.runtime.private_names import Use
 
 PREFIX = "tcp+daskslurm://"
+_CLIENTS_STREAM = "Client->Scheduler"  # Dask's name for it
+
+
+def _watch_for_client(address: str) -> None:
+    """So that a bare `Client` is told of its cluster's end. A job's own processes end with it."""
+    if paths.RUN_VARIABLE not in os.environ:
+        from daskslurm.runtime.watch import watch
+
+        watch(address)
 
 
 class TCP(tcp.TCP):
     """Proves itself on first use. In `connect`, the exchange would come under Dask's short time-out."""
 
     listener: str | None = None  # until it has proved itself
+    _dialled = False
 
     async def _prove(self) -> None:
         assert self.stream is not None and self.listener is not None
@@ -33,6 +45,10 @@ class TCP(tcp.TCP):
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> Any:
         if self.listener and self.stream:
             await self._prove()
+            self._dialled = True
+        if self._dialled and self.name == _CLIENTS_STREAM:
+            self._dialled = False
+            _watch_for_client(self.peer_address)
         return await super().write(msg, serializers, on_error)
 
     async def read(self, deserializers: Any = None) -> Any:

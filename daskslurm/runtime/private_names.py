@@ -39,6 +39,8 @@ class Use(Enum):
         "distributed.comm.tcp:TCPBackend._listener_class",
     )
     CLIENT_DEADLINE = ("distributed.client:Client._start",)
+    OPEN_CLIENTS = ("distributed.client:Client._instances",)
+    WIDGET = ("distributed.deploy.cluster:Cluster._widget", "distributed.deploy.cluster:Cluster._supports_scaling")
     GPU_WORKERS = ("dask_cuda.cuda_worker:Nanny",)
     UCX_COMMS = (
         "distributed_ucxx.ucxx:UCXX.__init__#_local_addr",

@@ -29,6 +29,9 @@ class Scheduler(distributed.Scheduler):
 
     def __init__(self, tell_head: Callable[[Message], None], paths: Sequence[str], **options: Any) -> None:
         super().__init__(**options)
+        self.tasks_run = self.clients_seen = 0
+        self.on_client: Callable[[], None] = lambda: None
+        self.forked_modules: Sequence[str] = ()  # every new worker gets them as they were first imported
         self._paths = tuple(paths)
         self._paths_in_use: dict[str, tuple[str, ...]] = {}  # by connected client, the earliest first
         self.close_reason = ""
@@ -45,6 +48,8 @@ class Scheduler(distributed.Scheduler):
         """Returns when the client leaves."""
         try:
             if not client.startswith("Client-worker-"):
+                self.clients_seen += 1
+                self.on_client()
                 await self._share_paths(client, comm.peer_address)
             await super().add_client(comm, client, *args, **kwargs)
         finally:
@@ -68,6 +73,22 @@ class Scheduler(distributed.Scheduler):
         plugin.setup()
         registering = self.register_worker_plugin(None, pickle.dumps(plugin), plugin.name, idempotent=False)
         await asyncio.wait([asyncio.ensure_future(registering)], timeout=_PATHS_DEADLINE)
+
+    def handle_task_finished(self, *args: Any, **kwargs: Any) -> None:
+        self.tasks_run += 1
+        super().handle_task_finished(*args, **kwargs)
+
+    def handle_task_erred(self, *args: Any, **kwargs: Any) -> None:
+        self.tasks_run += 1
+        super().handle_task_erred(*args, **kwargs)
+
+    async def restart_workers(self, *args: Any, stimulus_id: str, **kwargs: Any) -> Any:
+        if self.forked_modules and stimulus_id.startswith("client-"):
+            cause = f"a restart does not reload {', '.join(self.forked_modules)}: workers keep what --preload imported"
+            self.log_event(
+                "warn", f"{cause}; to work on a module, leave it out of --preload, or use --start-method spawn"
+            )
+        return await super().restart_workers(*args, stimulus_id=stimulus_id, **kwargs)
 
     def _expect_exit(self, worker: str) -> None:
         """We are about to restart this healthy worker, and that must not count against its tasks."""

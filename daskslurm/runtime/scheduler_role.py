@@ -1,11 +1,13 @@
 """The scheduler's process."""
 
 import asyncio
+import resource
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
+import dask
 from distributed.security import Security
 
 from daskslurm.errors import Status
@@ -21,6 +23,7 @@ from daskslurm.runtime.spec import SCHEDULER, Spec
 from daskslurm.runtime.strict import StrictPreloads
 
 _WORKERS_FIRST, _CLOSE_DEADLINE = 0.5, 2.0
+_ROUTES = "distributed.scheduler.http.routes"
 
 
 class Service:
@@ -35,6 +38,8 @@ class Service:
         self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
         self._most_on_disk = 0
         self._gpu_total, self._gpu_samples = 0.0, 0
+        self._reported: roles.SchedulerUsage | None = None
+        scheduler.on_client = self.report_usage
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
@@ -53,10 +58,10 @@ class Service:
                 self._agent.send(roles.Verified(await self._checks.verify(probes)))
             case roles.Measure(links):
                 self._agent.send(roles.Measured(await self._checks.measure(links)))
-            case roles.Serve(may_idle_out, idle_timeout):
+            case roles.Serve(may_idle_out, idle_timeout, grace):
                 if may_idle_out:
                     scheduler.idle_since, scheduler.idle_timeout = None, idle_timeout or self._dasks_idle_timeout
-                await self._watch()
+                await self._watch(grace)
             case roles.DropWorkers(names):
                 for address in [scheduler.aliases[name] for name in names if name in scheduler.aliases]:
                     await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)
@@ -64,16 +69,29 @@ class Service:
                 workers = scheduler.workers.values()
                 used = sum(worker.metrics.get("memory", 0) for worker in workers)
                 load = Load(len(workers), used, sum(worker.memory_limit or 0 for worker in workers))
+                self.report_usage()
                 self._agent.send(roles.LoadReported(question, load))
 
-    async def _watch(self) -> None:
-        scheduler, was_starving = self._scheduler, False
+    async def _watch(self, grace: float) -> None:
+        scheduler, was_starving, was_idling = self._scheduler, False, False
         while True:
+            self.report_usage()
             await asyncio.sleep(1)
-            self._sample()
+            left = self._idle_seconds_left(grace)
+            if (left is not None) != was_idling:
+                was_idling = left is not None
+                self._agent.send(roles.Idling(left))
             starving = bool(scheduler.unrunnable or scheduler.queued) and not scheduler.workers
             if starving != was_starving:
                 self._agent.send(roles.Starving(was_starving := starving))
+
+    def _idle_seconds_left(self, grace: float) -> float | None:
+        """None unless the time-out is near."""
+        timeout = self._scheduler.idle_timeout
+        if not timeout or not (since := self._scheduler.check_idle()):
+            return None
+        left = since + timeout - time.time()
+        return max(left, 0) if left <= min(grace, timeout / 2) else None
 
     async def beat(self) -> None:
         """Dask's own watch on workers runs in this loop, and nothing else would notice it stand still."""
@@ -97,7 +115,7 @@ class Service:
                 self._gpu_total += use / 100
                 self._gpu_samples += 1
 
-    def usage(self) -> roles.SchedulerUsage:
+    def report_usage(self) -> None:
         self._sample()
         written = sum(
             amount
@@ -105,7 +123,16 @@ class Service:
             if isinstance(key, tuple) and key[-2:] == ("disk-write", "bytes") and "p2p" not in key
         )
         gpu_use = self._gpu_total / self._gpu_samples if self._gpu_samples else None
-        return roles.SchedulerUsage(max(written, self._most_on_disk), gpu_use)
+        usage = roles.SchedulerUsage(
+            spilled=max(written, self._most_on_disk),
+            gpu_use=gpu_use,
+            peak_memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            tasks=self._scheduler.tasks_run,
+            clients=self._scheduler.clients_seen,
+        )
+        if usage != self._reported:
+            self._reported = usage
+            self._agent.send(usage)
 
 
 async def serve(spec: Spec, agent: Link, security: Security) -> None:
@@ -116,7 +143,12 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     if not isinstance(options["port"], list):
         options["port"] = [options["port"]] * len(hosts)
     pages = options.pop("dashboard", True)
+    if spec.token:  # workers then have no pages to pass on, and that route would import all of Jupyter's server
+        routes = dask.config.get(_ROUTES)
+        dask.config.set({_ROUTES: [route for route in routes if route != "distributed.http.proxy"]})
     scheduler = Scheduler(agent.send, spec.import_paths, dashboard=False, **options)
+    if spec.shared.fork:
+        scheduler.forked_modules = [name for name in spec.shared.preload if not name.endswith(".py")]
     scheduler.preloads = StrictPreloads(scheduler.preloads)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)
@@ -128,6 +160,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         fast_address=scheduler.listeners[-1].contact_address,
         dashboard_port=scheduler.service_ports["dashboard"],
         dashboard_path=f"/{prefix.strip('/')}/status".replace("//", "/"),
+        dashboard_tls=bool(scheduler.http_server.ssl_options),
     )
     agent.send(listening)
     if spec.shared.worker_protocol.startswith("ucx"):
@@ -144,7 +177,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
         if isinstance(message, roles.StopRole):
             break
         service.spawn(service.handle(message))
-    agent.send(service.usage())
+    service.report_usage()
     give_up = time.monotonic() + _WORKERS_FIRST
     while scheduler.workers and time.monotonic() < give_up:  # or each would log a broken connection
         await asyncio.sleep(0.01)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ class Worker(distributed.Worker):
             os.sched_setaffinity(0, cpus)
         with suppress(OSError):  # short of memory, the kernel should take a worker: it can be restarted
             Path("/proc/self/oom_score_adj").write_text("800")
+        # Dask's log handlers keep standard error, and the agent marks all on standard output as printed.
+        sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         mig.answer_for_whole_gpus()
         if kwargs.get("protocol") == "ucx":
             from daskslurm.runtime import comm_ucx
@@ -48,6 +51,7 @@ class Worker(distributed.Worker):
         else:  # Dask expects a server to exist
             super().start_http_server([], "127.0.0.1:0")
             self.http_server.stop()
+            del self.services["dashboard"]  # or the scheduler's pages would link to it
 
     async def close_gracefully(self, restart: bool | None = None, reason: str = "worker-close-gracefully") -> None:
         """As at the end of its lifetime. The nanny would take the exit for a death."""

@@ -40,11 +40,11 @@ class Usage:
                     self._peak = max(self._peak, (peak / (limit or peak), peak, limit))
                     self._cpu[pid] = sum(psutil.Process(pid).cpu_times()[:4])
 
-    async def keep_sampling(self) -> None:
+    async def keep_reporting(self, agent: Link) -> None:
         self.sample()
         self._cpu[0] = -sum(self._cpu.values())  # starting up is no part of the work
         while True:
-            self.sample()
+            agent.send(self.figures())
             await asyncio.sleep(_SAMPLE_EVERY)
 
     def figures(self) -> roles.WorkerUsage:
@@ -103,7 +103,7 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
     async def work() -> None:
         await asyncio.gather(*(nanny.start() for nanny in nannies))
         agent.send(roles.WorkersStarted(spec.spill))
-        await asyncio.gather(usage.keep_sampling(), report_close())
+        await asyncio.gather(usage.keep_reporting(agent), report_close())
 
     async def report_close() -> None:
         await asyncio.gather(*(nanny.finished() for nanny in nannies))

@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskslurm import text
+from daskslurm.errors import UsageError
 from daskslurm.settings import limits, sbatch_forms
 
+# Of a cluster. It is a file name too, and can never be taken for a job id.
+NAME_PATTERN = r"(?!local-)[^\W\d_][\w.-]{0,62}"
 _TRUE = ("true", "yes", "on", "1", "y", "t")
 _FALSE = ("false", "no", "off", "0", "n", "f")
 _NUMBER = r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)"
@@ -31,6 +34,14 @@ class Kind:
     parse: Callable[[Any], Any]
     repeats: bool = False
     choices: tuple[str, ...] = ()
+
+
+def parse(kind: Kind, value: object, name: str) -> Any:
+    """For an argument that is no setting."""
+    try:
+        return kind.parse(value)
+    except ValueError as error:
+        raise UsageError(f"bad value {value!r} for {name}", str(error)) from None
 
 
 def _word(value: object) -> str:
@@ -134,6 +145,13 @@ def _line(value: object) -> str:
     if not str(value).strip() or re.search(r"[\r\n\0]", str(value)):
         raise ValueError("use one line of text")
     return str(value)
+
+
+def _cluster_name(value: object) -> str:
+    name = _line(value).strip()
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ValueError('use up to 63 letters, digits, "_", "-" and "."; begin with a letter, and not with "local-"')
+    return name
 
 
 def _path(value: object) -> str:
@@ -256,6 +274,7 @@ DURATION = Kind("DURATION", _duration)
 TIMEOUT = Kind("DURATION", _timeout)
 TIMEOUT_OR_NONE = Kind("DURATION", _timeout_or_none)
 TEXT = Kind("TEXT", _line)
+NAME = Kind("NAME", _cluster_name)
 PATH = Kind("PATH", _path)
 COMMAND_LINE = Kind("COMMAND", _command_line)
 SLURM_TIME = Kind("TIME", _slurm_time)

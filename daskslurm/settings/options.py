@@ -33,6 +33,7 @@ def _directive(kind: Kind, help: str, short: str = "") -> Any:
 
 @dataclass(frozen=True)
 class Settings:
+    name: str | None = _option(None, kinds.NAME, "A name for the cluster, which every verb takes in place of JOB.")
     mode: str = _option("auto", kinds.choice("auto", "tcp", "ucx", "nvlink", "ib"), "How workers talk.")
     device: str = _option(
         "auto",

@@ -199,6 +199,11 @@ def running(job_id: str, patience: float = 0, on_silence: Callable[[], None] = l
     return job
 
 
+def batch_script(job: str) -> str:
+    job_id, cluster = clusters.split(job)
+    return commands.ask(["scontrol", *clusters.options(cluster), "write", "batch_script", job_id, "-"])
+
+
 def cancel(job: str) -> None:
     commands.ask(["scancel", *clusters.address(job)])
 

@@ -17,7 +17,7 @@ _STEP_CGROUP = r"/(?:job_\d+|s\w{13})/step_(\w+)"  # from Slurm 26.05, a job goe
 class Place(Enum):
     OUTSIDE = "outside"
     SHELL = "shell"
-    TERMINAL = "terminal"  # the first task of `srun --pty`
+    TERMINAL = "terminal"  # the first task of `srun --pty`, or a terminal that a lone task has opened, as Jupyter does
     MUTED = "muted"  # the other tasks of `srun --pty`
     TASK = "task"
 
@@ -38,6 +38,8 @@ def classify(environ: Mapping[str, str], step: str | None, terminal: bool, muted
             return Place.TERMINAL
         if not first and muted:
             return Place.MUTED
+    elif terminal and environ.get("SLURM_STEP_NUM_TASKS") == "1":
+        return Place.TERMINAL
     return Place.TASK
 
 

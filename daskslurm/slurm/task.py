@@ -108,6 +108,10 @@ def step_nodes(environ: Mapping[str, str] = os.environ) -> list[str]:
     return expand(environ["SLURM_STEP_NODELIST"])
 
 
+def job_nodes(environ: Mapping[str, str] = os.environ) -> list[str]:
+    return expand(environ.get("SLURM_JOB_NODELIST", ""))
+
+
 def job_cpus(environ: Mapping[str, str] = os.environ) -> int | None:
     """All the CPUs of the job, if this step spans all of its nodes."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))

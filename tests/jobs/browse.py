@@ -2,29 +2,14 @@
 
 import json
 import sys
-import tempfile
 import time
 
-from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
+from serving import RECTANGLES, chromium
 
 import daskslurm
 
-RECTANGLES = """
-const sources = [...(window.Bokeh?.documents[0]?.all_models ?? [])].filter(model => model.data?.worker_thread);
-return Math.max(0, ...sources.map(source => source.data.key.filter(key => String(key).includes('sleep')).length));
-"""
-
-options = webdriver.ChromeOptions()
-options.binary_location = "/usr/bin/chromium"
-flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-for flag in [*flags.split(), "disable-sync", f"user-data-dir={tempfile.mkdtemp()}"]:
-    options.add_argument(f"--{flag}")
-
-with (
-    daskslurm.connect(sys.argv[1]) as client,
-    webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as browser,
-):
+with daskslurm.connect(sys.argv[1]) as client, chromium() as browser:
     browser.get(client.dashboard_link.partition("?")[0])
     status = browser.execute_script("return performance.getEntriesByType('navigation')[0].responseStatus")
     browser.get(client.dashboard_link)

@@ -1,6 +1,6 @@
 import pytest
 
-from daskslurm.head import summary
+from daskslurm.head import fabric as fabric_report
 from daskslurm.node import counters, rdma
 from daskslurm.node.counters import CONGESTION, LINK, OPERATION, RETRY
 from daskslurm.protocol.agent import Stopped
@@ -12,7 +12,7 @@ def report(tmp_path, before, after, folder="counters"):
     for values in (before, after):
         write_port(tmp_path, "mlx5_bond_0", **{folder: values})
         readings.append(counters.read_ports(tmp_path))
-    return summary.fabric(["n1"], {"n1": Stopped(counters.compare(*readings))}, "warn")
+    return fabric_report.judge(["n1"], {"n1": Stopped(counters.compare(*readings))}, "warn")
 
 
 @pytest.mark.parametrize(
@@ -86,20 +86,3 @@ def test_ports(tmp_path):
         ("mlx5_3:1", False, 2.5),
         ("rxe0:1", True, 0),
     ]
-
-
-@pytest.mark.parametrize(
-    ("changes", "hint"),
-    [
-        ({}, ""),
-        ({"cpu_use": 0.02}, "mostly idle"),
-        ({"cpu_use": 0.02, "gpu_use": 0.9}, ""),
-        ({"cpu_use": 0.02, "served_seconds": 5}, ""),
-        ({"spilled_bytes": 500}, "short of memory"),
-        ({"peak_worker_memory": 95}, "short of memory"),
-    ],
-)
-def test_sizing_hints(changes, hint):
-    figures = {"cpu_use": 0.8, "gpu_use": None, "served_seconds": 600, "spilled_bytes": 0}
-    given = summary.hint(figures | {"peak_worker_memory": 20, "worker_memory_limit": 100} | changes)
-    assert hint in given and bool(given) == bool(hint)

@@ -11,7 +11,7 @@ from daskslurm.plan.findings import Finding
 from daskslurm.protocol import agent, roles
 from daskslurm.protocol.hellos import Down
 from daskslurm.protocol.launcher import TasksEnded
-from daskslurm.protocol.message import Unknown
+from daskslurm.protocol.message import VERSION, Unknown
 from daskslurm.report.failures import rank
 from daskslurm.slurm.step import TaskEnd
 from tests.unit.nodes import fabric_node, node
@@ -95,7 +95,7 @@ ALL_CLOSE = [(10, says(name, roles.NanniesClosed())) for name in ("n1", "n2", "n
         # Two releases
         ([(10, says("n2", Unknown("new")))], {}, 69, "n2", "another release"),
         ([(0, lambda world: world.agents["n3"].join(protocol=1))], {}, 69, "n3", "another release"),
-        ([(0, post(events.LauncherLinked(3)))], {}, 69, "n1", "the launcher runs another release"),
+        ([(0, post(events.LauncherLinked(VERSION + 1)))], {}, 69, "n1", "the launcher runs another release"),
     ],
 )
 def test_endings(script, options, status, blamed, reason):

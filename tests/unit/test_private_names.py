@@ -32,7 +32,7 @@ def test_each_private_attribute_that_we_use_and_do_not_define_is_listed():
         ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
         known = ours | listed
         for node in attributes:
-            own = ast.unparse(node.value) in ("self", "super()") and node.attr in known
+            own = ast.unparse(node.value) in ("self", "super()", "cluster") and node.attr in known
             if re.match(r"_[a-z]", node.attr) and not own and node.attr not in listed:
                 unlisted.append(f"{path.name}: {node.attr}")
     assert not unlisted

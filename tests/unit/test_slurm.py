@@ -18,6 +18,8 @@ PTY = STEP | {"SLURM_PTY_PORT": "1"}
         (STEP, "interactive", True, Place.SHELL),
         (PTY, "1", False, Place.TASK),  # a step inside a terminal's
         (PTY, "0", True, Place.TERMINAL),
+        (STEP | {"SLURM_STEP_NUM_TASKS": "1"}, "0", True, Place.TERMINAL),  # Jupyter's, under batchspawner
+        (STEP | {"SLURM_STEP_NUM_TASKS": "2"}, "0", True, Place.TASK),
         (STEP, None, False, Place.TASK),  # from here on, containers
         ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0"}, None, False, Place.SHELL),
         (STEP | {"SLURM_STEP_ID": "4294967290"}, None, True, Place.SHELL),

@@ -1,0 +1,52 @@
+"""The launcher that `Cluster` starts. It reads its order as a line of JSON, and answers with its run or an error."""
+
+import json
+import os
+import signal
+import threading
+from typing import IO, NoReturn
+
+from daskslurm import codec
+from daskslurm.cli import start
+from daskslurm.errors import DaskSlurmError
+from daskslurm.process import signals
+from daskslurm.report import conclusion
+from daskslurm.rundir.paths import RunDirectory
+from daskslurm.settings.options import Settings
+
+
+def _stop_with(caller: IO[bytes]) -> None:
+    try:
+        stays = bool(caller.readline())
+    except OSError:
+        stays = False
+    if not stays:
+        os.kill(os.getpid(), signal.SIGINT)
+
+
+def _announce(run: RunDirectory) -> None:
+    output = os.open(run.launcher_output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    print(json.dumps({"run": str(run.path)}), flush=True)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+
+
+def main() -> NoReturn:
+    signals.hold_warnings()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller may have been ignoring it
+    caller = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # srun would read it
+    order = json.loads(caller.readline())
+    threading.Thread(target=_stop_with, args=(caller,), daemon=True).start()
+    try:
+        result = start.in_background(codec.load(Settings, order["settings"]), order["notebook_memory"], _announce)
+        assert result.run and result.outcome
+        status = conclusion.conclude(result.run, result.outcome)
+    except DaskSlurmError as error:
+        print(json.dumps({"error": error.args}), flush=True)
+        status = error.status
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

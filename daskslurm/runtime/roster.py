@@ -1,0 +1,87 @@
+"""The scheduler's list of workers, kept fresh for a `Cluster`."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from distributed.core import rpc
+from distributed.objects import SchedulerInfo
+from distributed.security import Security
+from distributed.utils import LoopRunner
+from tornado.ioloop import IOLoop
+
+from daskslurm.runtime.linked_client import with_link
+from daskslurm.runtime.watch import Watch
+
+_DEADLINE = 30.0
+_WORKERS_A_SECOND = 200  # a large scheduler is asked less often
+
+
+class LinkedInfo(SchedulerInfo):
+    link: Callable[[], str]
+
+    def _repr_html_(self) -> str:
+        return with_link(super()._repr_html_(), self.link())
+
+
+class Roster:
+    """It asks, since Dask's stream of worker changes serves only the latest of several cluster managers."""
+
+    def __init__(self, address: str, loop: IOLoop | None, watch: Watch) -> None:
+        self._runner = LoopRunner(loop=loop)
+        self._runner.start()
+        self.loop: IOLoop = self._runner.loop
+        self.comm = rpc(address, connection_args=Security().get_connection_args("client"))
+        self.info: dict[str, Any] | None = None  # None while the scheduler does not answer
+        self.asked_at = 0.0  # when the question was put that `info` answers
+        self.answered = threading.Event()  # for the first time
+        self._watch = watch
+        self._closed = False
+        self._wanted = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._ended = threading.Event()
+        self.loop.add_callback(self._follow)
+
+    async def _follow(self) -> None:
+        self._task = asyncio.current_task()
+        with suppress(asyncio.CancelledError):
+            while not self._closed and not self._watch.ended:
+                asked_at = time.monotonic()
+                try:
+                    self.info = await asyncio.wait_for(self.comm.identity(n_workers=-1), _DEADLINE)
+                except OSError:
+                    self.info = None
+                self.asked_at, self._watch.unreachable = asked_at, self.info is None
+                self.answered.set()
+                pause = max(1, len((self.info or {}).get("workers", ())) / _WORKERS_A_SECOND)
+                await asyncio.sleep(pause / 10)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wanted.wait(), pause)
+                self._wanted.clear()
+        self._watch.unreachable = False
+        await self.comm.close_rpc()
+        self._ended.set()
+
+    def hurry(self) -> None:
+        self.loop.add_callback(self._wanted.set)
+
+    def _cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def close(self) -> None:
+        """From any thread, and without waiting."""
+        if self._closed:
+            return
+        self._closed = True
+
+        def stop() -> None:
+            self._ended.wait(_DEADLINE)
+            self._runner.stop()
+
+        with suppress(RuntimeError):  # the loop has closed, or Python is exiting
+            self.loop.add_callback(self._cancel)
+            threading.Thread(target=stop, daemon=True).start()

@@ -1,0 +1,241 @@
+"""`Cluster` as a notebook uses it: asynchronously, in a held job, by name, and until it ends."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab.hosts import wait_until
+from tests.lab.user import Job, found
+
+pytestmark = pytest.mark.slurm
+OPENING = "import asyncio, daskslurm, distributed, json, os, time\n"
+OPENING += "def tell(value): print('FOUND', json.dumps(value), flush=True)\n"
+
+
+def run(user, code, *arguments, **options):
+    return user.python(OPENING + code, *arguments, **options)
+
+
+def kernel(user, code, before=()):
+    return user.terminal([*before, "python", "-c", OPENING + code])
+
+
+def test_it_is_a_cluster_manager_of_dasks_in_both_ways(user):
+    code = """
+async def main():
+    async with daskslurm.Cluster(nodes=2, time="10", asynchronous=True) as cluster:
+        assert isinstance(cluster, distributed.deploy.Cluster) and await cluster is cluster
+        assert "#SBATCH --nodes=2" in cluster.job_script() and len(cluster.scheduler_info["workers"]) == 2
+        async with distributed.Client(cluster, asynchronous=True) as client:
+            await client.wait_for_workers(2)
+            assert await client.submit(abs, -1) == 1 and "node02" in await cluster.get_logs()
+        plain = await asyncio.to_thread(daskslurm.Cluster.from_name, cluster.name)
+        async with distributed.Client(plain, asynchronous=True) as client:
+            await client.wait_for_workers(2)
+            assert await client.submit(abs, -2) == 2
+        links = set(__import__("re").findall(r'href="(.*?)"', plain._repr_html_()))
+        assert links == {cluster.dashboard_link} and "--nodes=2" in plain.job_script()
+        try:
+            await cluster.wait_for_workers(3, timeout=0.5)
+        except TimeoutError as error:
+            tell([cluster.job_id, str(error)])
+        await plain.close()
+        assert cluster.status.name == "running"
+    assert "closed" in repr(cluster) and "closed" in repr(plain) and not cluster.scheduler_info["workers"]
+    try:
+        await asyncio.wait_for(daskslurm.Cluster(sbatch_arg="--hold", asynchronous=True), 1)
+    except TimeoutError:
+        os.system("squeue --me -ht PENDING")
+asyncio.run(main())
+"""
+    output = run(user, code)
+    job_id, error = found(output)
+    assert "2/3" in error and output.count("\n") == 1 and "(exit 0)" in Job(user, job_id).wait()
+
+
+@pytest.mark.any_dask
+def test_a_named_job_keeps_its_place_and_its_data_across_kernels(user):
+    cell = "cluster = daskslurm.Cluster(name='ocean', shutdown_on_close=False, nodes=2, sbatch_arg='--hold')\n"
+    first, second = (kernel(user, cell + "tell(cluster.job_id)") for _ in range(2))
+    for one in (first, second):
+        one.expect("in the queue (JobHeldUser)")
+    first.type("\x03")
+    first.expect("KeyboardInterrupt")
+    job = Job(user, *user.run("squeue --me -ho %i").split())
+    assert "belongs to the live cluster" in user.run("daskslurm submit --name ocean", status=2)
+    user.run(f"scontrol release {job.id}")
+    assert found(second.wait()) == job.id and f"job {job.id}: ready" in second.shown
+
+    run(user, cell + "client = cluster.get_client(); client.publish_dataset(x=client.scatter(42)); cluster.close()")
+    read = "import distributed; print(distributed.Client().get_dataset('x').result(), 'is kept'); exit(3)"
+    assert "42 is kept" in user.run(["daskslurm", "run", "ocean", "--", "python", "-c", read], status=3)
+    output = run(user, cell.replace("nodes=2", "nodes=3, env={'A': 'secret'}") + "tell(cluster.job_id)")
+    assert found(output) == job.id and "another env; nodes='2', not '3'" in output and "secret" not in output
+    assert user.run("daskslurm exec ocean -- echo hi") == "node[01-02]: hi\n"
+    assert re.search(rf"{job.id} +running .* ocean", user.run("daskslurm status"))
+    assert "nor the name of a cluster" in user.run("daskslurm run sea -- true", status=2)
+    run(user, "daskslurm.Cluster.from_name('ocean').shutdown()")
+    assert "(exit 0)" in job.wait() and "stopping" in user.run("daskslurm logs ocean")
+    assert "has ended" in run(user, "daskslurm.Cluster.from_name('ocean')", status=1)
+    assert user.run("daskslurm submit --name ocean --detach --sbatch-arg=--hold").strip() != job.id
+    assert "is cancelled" in user.run("daskslurm down ocean")
+
+
+@pytest.mark.any_dask
+def test_a_notebook_that_is_one_task_of_a_job_gets_all_of_it(user):
+    code = """
+def workers(cluster):
+    return {one["name"]: one["memory_limit"] for one in cluster.scheduler_info["workers"].values()}
+cluster = daskslurm.Cluster(allocation="current")
+cluster = daskslurm.Cluster(allocation="current")  # the cell again: the first object must not take it along
+assert cluster.get_client().submit(abs, -1).result() == 1
+seen = workers(cluster)
+cluster.close()
+os.system("daskslurm up --dry-run")
+os.system("script -qec 'daskslurm up --dry-run' /dev/null")
+for _ in range(2):
+    try:
+        daskslurm.Cluster(partition="nowhere")
+    except daskslurm.DaskSlurmError:
+        pass
+cluster = daskslurm.Cluster(allocation="current")
+tell(seen)
+os.kill(os.getpid(), 9)
+"""
+    user.write("notebook.py", OPENING + code)
+    job = user.batch(
+        "-N3 -c4 --mem=3G", "srun -N1 -n1 -w $(scontrol show hostnames | tail -1) python notebook.py; sleep 99"
+    )
+    workers = found(job.expect("FOUND").log)
+    on = {node: [limit for name, limit in workers.items() if name.startswith(node)] for node in ("node02", "node03")}
+    assert "node01-0" in workers and (len(on["node02"]), len(on["node03"])) == (4, 3)
+    assert sum(on["node03"]) < sum(on["node02"]) - 3 * 2**27
+    assert "leaves node[01-02] unused" in job.log and "3 nodes, 11 workers" in job.log
+    assert job.log.count("is queueing another") == 1 and "Warning" not in job.log
+
+    def state():
+        return json.loads(user.run(f"daskslurm status --json {job.id}"))["state"]
+
+    wait_until(lambda: state() == "ended", "the killed kernel's cluster to stop")
+    run(user, f"daskslurm.Cluster(allocation={job.id}, name='held', shutdown_on_close=False).close()")
+    assert "11 workers on 3 nodes" in run(user, "print(c := daskslurm.Cluster.from_name('held')); c.shutdown()")
+    assert state() == "ended" and job.field("JobState") == "RUNNING"
+
+
+def test_the_notebook_is_told_once_that_its_job_was_cancelled(user):
+    code = """
+cluster = daskslurm.Cluster(nodes=2, preload="colorsys")
+client = distributed.Client(cluster)
+client.restart()
+assert client.submit(abs, -1).result() == 1
+tell(cluster.job_id)
+while client.status != "closed":
+    time.sleep(0.1)
+time.sleep(2)
+import dask
+assert dask.delayed(os.getpid)().compute() == os.getpid() and cluster.ending()
+print(cluster)
+"""
+    owner = kernel(user, code)
+    owner.expect("FOUND")
+    job = Job(user, found(owner.shown))
+    code = f"client = distributed.Client(scheduler_file='{job.scheduler_file}'); tell(0)\n"
+    bare = kernel(user, code + "client.submit(time.sleep, 99).result()")
+    bare.expect("FOUND")
+    wait_until(lambda: json.loads(user.run(f"daskslurm status --json {job.id}"))["usage"]["clients"] == 2, "a count")
+    user.run(f"scancel {job.id}")
+    message = f"job {job.id} was cancelled; compute() now runs on this machine"
+    after = owner.wait().partition("FOUND")[2].splitlines()[1:]
+    assert len(after) == 2 and message in after[0] and "closed" in after[1] and "worker" not in after[1], after
+    assert "a restart does not reload colorsys" in owner.shown
+    assert bare.wait(1).count(message) == 1
+    assert re.search(
+        r"1 task run.*peak scheduler memory(.|\n)*would fit +--nodes=2", user.run(f"daskslurm status {job.id}")
+    )
+
+
+@pytest.mark.any_dask
+def test_it_is_warned_of_the_idle_time_out_and_of_the_limit(user):
+    code = """
+def until(wanted):
+    while cluster.ending() != wanted:
+        time.sleep(0.1)
+    time.sleep(1)
+cluster = daskslurm.Cluster(idle_timeout=10, time="30", grace="20m", quiet=True)
+client = cluster.get_client()
+assert not cluster.ending()
+until(True)
+busy = client.submit(time.sleep, 99)
+until(False)
+os.system(f"scancel --batch --signal=USR1 {cluster.job_id}")
+until(True)
+"""
+    first, second = run(user, code).splitlines()
+    assert re.search(r"job \d+ reaches its idle time-out in [1-5] s; any task keeps it", first)
+    assert re.search(r"job \d+ is about to end: .*USR1", second)
+
+
+@pytest.mark.long
+def test_it_is_warned_of_the_time_limit_and_then_told(user):
+    code = "client = daskslurm.Cluster(time='1').get_client()\nwhile client.status != 'closed': time.sleep(1)"
+    first, second = run(user, code, deadline=180).splitlines()
+    assert re.search(r"reaches its time limit in (2\d|30) s", first) and "the time limit was reached; compute" in second
+
+
+def test_the_summary_sizes_the_next_job_and_logs_can_be_filtered(user):
+    script = """
+import distributed, logging, os, subprocess, sys, time
+def talk():
+    print("on stdout")
+    print("on stderr", file=sys.stderr)
+    subprocess.run(["echo", "from a program"])
+def hog():
+    held = b"x" * 700 * 2**20
+    time.sleep(1)
+client = distributed.Client()
+held = b"x" * 200 * 2**20
+client.submit(talk).result()
+distributed.wait(client.submit(int, "no number"))
+client.submit(hog).result()
+"""
+    user.write("job.py", script)
+    short = user.up("-N1 --mem=1500M", "--set distributed.scheduler.allowed-failures=0 -- python job.py")
+    log, usage = short.wait(1), short.record("summary")["usage"]
+    assert (usage["tasks"], usage["clients"]) == (2, 1) and "restarted: 1 x ran out of memory" in log
+    assert 200 * 2**20 < usage["peak_command_memory"] < 500 * 2**20 and 2**25 < usage["peak_scheduler_memory"] < 2**29
+    assert "1 x ran out of memory" in user.run(f"daskslurm status {short.id}")
+    assert sorted(user.run("daskslurm logs --printed").splitlines()) == [
+        f"node01: {line}" for line in ("from a program", "on stderr", "on stdout")
+    ]
+    errors = user.run("daskslurm logs --level ERROR")
+    assert "Compute Failed" in errors and "no number" in errors and not re.search("INFO|WARNING|on stdout", errors)
+    flags = re.search("would fit: (.*)", log)[1]
+    assert "restarted" not in user.up(flags, "-- python job.py").wait()
+    unused = user.up("-N1", "-- true").wait()
+    assert "no client ever connected" in unused and "would fit" not in unused
+
+
+def test_every_link_of_the_dashboard_leads_somewhere(user):
+    code = """
+import crawl
+cluster = daskslurm.Cluster(nodes=2)
+held = crawl.keep_busy(cluster.get_client())
+tell(crawl.crawl(cluster.dashboard_link))
+"""
+    statuses = found(run(user, code, deadline=240))
+    assert {url: status for url, status in statuses.items() if status != 200} == {}
+    for kind, least in {"worker": 2, "logs": 2, "call-stacks": 2, "call-stack": 1, "task": 3}.items():
+        assert sum(url.startswith(f"info/{kind}/") for url in statuses) >= least, kind
+
+
+@pytest.mark.any_dask
+def test_a_commands_link_follows_the_template_and_the_umask_guards_its_log(user):
+    code = "import distributed; print(distributed.Client().dashboard_link)"
+    env = {"DASK_DISTRIBUTED__DASHBOARD__LINK": "{HUB}proxy/{host}:{port}/status", "HUB": "/user/a/"}
+    user.run(["sh", "-c", f"umask 077; daskslurm submit -- python -c '{code}'"], env=env)
+    job = Job(user, next(user.state.glob("lab/*")).name)
+    ready = job.record("ready")
+    base = f"/user/a/proxy/10.77.0.1:{ready['dashboard_port']}/"
+    assert f"\n{base}token={ready['token']}/status\n" in job.log and f"dashboard  {base}status " in job.log
+    assert job.log.count(ready["token"]) == 1 and job.output.stat().st_mode & 0o077 == 0
