@@ -29,10 +29,13 @@ def test_its_live_cluster_and_its_ended_job(user, earlier):
     live = json.loads(user.run(f"daskslurm status --json {job.id}"))
     assert (live["state"], live["workers"], live["restarts"]) == ("running", 2, 0) and live["memory_used"]
     assert user.python("import daskslurm; print(daskslurm.connect().submit(sum, [1, 2]).result())").endswith("3\n")
+    assert "2 workers on 2 nodes" in user.python(f"import daskslurm; print(daskslurm.Cluster.from_name({job.id}))")
     assert "Start worker at" in user.run("daskslurm logs --node node02")
+    assert "did not mark" in user.run("daskslurm logs --printed", status=69)
     assert "has stopped" in user.run("daskslurm down") and "(exit 0)" in job.wait()
     ended = json.loads(user.run(f"daskslurm status --json {job.id}"))
     assert (ended["state"], ended["exit_status"]) == ("ended", 0) and "stopping" in user.run("daskslurm logs")
+    assert "peak worker memory" in user.run(f"daskslurm status {job.id}")
     assert "stopped by `daskslurm down`" in user.python(f"import daskslurm; daskslurm.connect({job.id})", status=1)
 
 

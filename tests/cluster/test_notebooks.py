@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -181,6 +182,38 @@ def test_it_is_warned_of_the_time_limit_and_then_told(user):
     code = "client = daskslurm.Cluster(time='1').get_client()\nwhile client.status != 'closed': time.sleep(1)"
     first, second = run(user, code, deadline=180).splitlines()
     assert re.search(r"reaches its time limit in (2\d|30) s", first) and "the time limit was reached; compute" in second
+
+
+@pytest.mark.long
+def test_it_is_told_of_a_job_that_left_no_record(user):
+    code = "client = daskslurm.Cluster().get_client(); tell(client.cluster.job_id)\n"
+    owner = kernel(user, code + "while client.status != 'closed': time.sleep(1)")
+    owner.expect("FOUND")
+    user.run(f"scancel --full --signal=KILL {found(owner.shown)}")
+    (told,) = owner.wait().partition("FOUND")[2].splitlines()[1:]
+    assert re.search(r"job \d+ (was cancelled|has ended \(FAILED\)); compute", told)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not find_spec("prefect_dask"), reason="needs prefect-dask")
+def test_as_prefects_cluster_class(user):
+    flow = """
+import prefect, prefect_dask, socket
+runner = prefect_dask.DaskTaskRunner(cluster_class="daskslurm.Cluster", cluster_kwargs={"mem": "3G"})
+@prefect.task
+def where():
+    return socket.gethostname()
+@prefect.flow(task_runner=runner)
+def main():
+    return where.submit().result()
+print("ran on", main())
+"""
+    user.write("flow.py", flow)
+    script = "prefect server start --host login --port 4200 >prefect.log 2>&1 & trap 'kill $!; wait' EXIT; "
+    script += "until (: </dev/tcp/login/4200) 2>/dev/null; do sleep 1; done; python flow.py"
+    env = {"PREFECT_API_URL": "http://login:4200/api", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+    assert "ran on node0" in user.run(["bash", "-c", script], env=env)
+    assert "RUNNING" not in user.run("squeue --me -h -o %T")
 
 
 def test_the_summary_sizes_the_next_job_and_logs_can_be_filtered(user):
