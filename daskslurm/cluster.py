@@ -28,7 +28,7 @@ from daskslurm.process.background import in_thread
 from daskslurm.report import dashboard
 from daskslurm.rundir import log_format
 from daskslurm.rundir.paths import RunDirectory
-from daskslurm.rundir.records import Outcome, Progress, Ready, Submission
+from daskslurm.rundir.records import Outcome, Progress, Ready
 from daskslurm.runtime import watch
 from daskslurm.runtime.linked_client import with_link
 from daskslurm.runtime.roster import LinkedInfo, Roster
@@ -38,6 +38,13 @@ from daskslurm.slurm import job as slurm_job
 T = TypeVar("T")
 _FIRST_ANSWER = 5.0
 _NOT_CONNECTED = "<Not Connected>"
+
+
+class _Done(NoOpAwaitable):
+    """A client awaits `close()` as it shuts its cluster down."""
+
+    def _ipython_display_(self) -> None:
+        """A cell that ends in `close()` shows nothing."""
 
 
 class Cluster(DaskCluster):
@@ -219,30 +226,41 @@ class Cluster(DaskCluster):
         if not isinstance(n_workers, int) or n_workers < 1:
             raise ValueError(f"n_workers must be a whole number, 1 or more, and not {n_workers!r}")
 
-        def wait() -> NoOpAwaitable:
-            self._wait_for(n_workers, parse_timedelta(timeout) if timeout else None)
-            return NoOpAwaitable()  # an asynchronous client awaits it
+        seconds, cancelled = parse_timedelta(timeout) if timeout else None, threading.Event()
 
-        return self._in_callers_way(wait)
+        async def wait() -> None:
+            try:
+                await in_thread(lambda: self._wait_for(n_workers, seconds, cancelled))
+            finally:
+                cancelled.set()
 
-    def _wait_for(self, wanted: int, timeout: float | None) -> None:
+        # A client's wait_for_workers is this one, and an asynchronous client's must not block its loop.
+        if self.asynchronous or any(client.asynchronous for client in self._clients()):
+            return wait()
+        return self._wait_for(n_workers, seconds, cancelled)
+
+    def _wait_for(self, wanted: int, timeout: float | None, cancelled: threading.Event) -> None:
         if not (self._run and self._roster):
             raise UsageError("the cluster has not started", "await it first")
         planned = (self._run.read(Progress) or Progress("")).expected_workers
         if wanted > planned and not timeout:
             cause = f"waiting for {wanted} workers, but job {self.job_id} has room for {planned}"
-            warnings.warn(f"{cause}; unless you start others yourself, none will come", stacklevel=5)
+            warnings.warn(f"{cause}; unless you start others yourself, none will come", stacklevel=3)
         began, deadline = time.monotonic(), timeout or self._patience
         while self.status is Status.running:
             running = sum(one["status"] == "running" for one in self.scheduler_info["workers"].values())
             if running >= wanted and self._roster.asked_at > began:
                 return
+            if self._roster.lacks_certificate and self._roster.asked_at > began:
+                fix = "name it in your Dask config, or first make a Client(cluster, security=...)"
+                raise UsageError("the cluster uses TLS, and this process has no certificate", fix)
             if time.monotonic() > began + deadline:
                 if running >= wanted:
                     return
                 raise WorkerStartTimeoutError(running, wanted, deadline)
             self._roster.hurry()
-            time.sleep(0.1)
+            if cancelled.wait(0.1):
+                return
         now = lookup.find(self._run.job.full_id)
         raise DaskSlurmError("the cluster is closed", "make a new one") if now.live else waiting.why_gone(now)
 
@@ -259,7 +277,7 @@ class Cluster(DaskCluster):
         """The batch script of the cluster's job."""
         if self._order and self._order.submits and (self._is_new or not self._lease):
             return submission.script(self._order.given, self._order.settings, (), to_keep=True)
-        if self._lease and self._lease.job.read(Submission):
+        if self._lease and self._lease.is_submitted:
             return slurm_job.batch_script(self._lease.job.full_id)
         raise UsageError("daskslurm submitted no job for this cluster", "`daskslurm submit --print` shows a script")
 
@@ -271,23 +289,30 @@ class Cluster(DaskCluster):
 
     def close(self, timeout: float | None = None) -> Any:
         """Stop the cluster and release the job that was submitted for it, unless it is meant to outlive this object."""
-        return self._end(whoever_owns=False)
+        return self._end(stop=self._is_owner)
 
     def shutdown(self) -> Any:
         """Stop the cluster, whoever started it."""
-        return self._end(whoever_owns=True)
+        return self._end(stop=lambda: True)
 
-    def _end(self, whoever_owns: bool) -> Any:
+    def _is_owner(self) -> bool:
+        return bool(self._order and self._order.owns is not False and self._lease and self._lease.owned)
+
+    def _ends_with_block(self) -> bool:
+        """A `with` block that only found the cluster leaves it to the object that started it."""
+        return self._is_owner() and (self._is_new or bool(self._order and self._order.owns))
+
+    def _end(self, stop: Callable[[], bool]) -> Any:
         if self.asynchronous:
-            return asyncio.ensure_future(self._end_soon(whoever_owns))
-        self._end_now(whoever_owns)
-        return NoOpAwaitable()  # a client awaits it as it shuts its cluster down
+            return asyncio.ensure_future(self._end_soon(stop))
+        self._end_now(stop)
+        return _Done()
 
-    async def _end_soon(self, whoever_owns: bool) -> None:
+    async def _end_soon(self, stop: Callable[[], bool]) -> None:
         await self._stop_starting()
-        await in_thread(lambda: self._end_now(whoever_owns))
+        await in_thread(lambda: self._end_now(stop))
 
-    def _end_now(self, whoever_owns: bool) -> None:
+    def _end_now(self, stop: Callable[[], bool]) -> None:
         self._abandoned.set()
         if self._watch:
             self._watch.listeners.discard(self)
@@ -301,10 +326,10 @@ class Cluster(DaskCluster):
                 with suppress(RuntimeError):
                     self._roster.loop.add_callback(self._stop_widget)
                 self._roster.close()
-            if self._lease and (whoever_owns or (self._order and self._lease.owned)):
-                self._lease.release()
         finally:
             self.status = Status.closed
+            if self._lease and stop():
+                self._lease.release()
 
     def __enter__(self) -> Self:
         if self._callers_loop:
@@ -312,10 +337,10 @@ class Cluster(DaskCluster):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._end(stop=self._ends_with_block)
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        await self._end(stop=self._ends_with_block)
 
     def __del__(self, *_: object) -> None:
         """Dask's warns of a cluster that was not closed. Here its lease sees to that."""

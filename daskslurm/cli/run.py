@@ -35,7 +35,7 @@ def command(words: tuple[str, ...], timeout: str) -> NoReturn:
     with output.progress(f"job {found.job.id}") as show:
         now, ready = waiting.until_ready(found, seconds, show)
     assert now.run
-    environ = environment.for_client(ready.address, dashboard.link(ready, dashboard.template() or ready.link_template))
+    environ = environment.for_client(ready.address, dashboard.link_to_print(ready))
     environ |= {paths.HOME_VARIABLE: str(paths.home()), paths.ENDING_VARIABLE: str(now.run.ending_flag)}
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)

@@ -53,7 +53,7 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
     from daskslurm.jobs import control, lookup, waiting
     from daskslurm.protocol.hellos import Load, Status
     from daskslurm.report import dashboard
-    from daskslurm.rundir.records import Progress, Submission
+    from daskslurm.rundir.records import Progress
     from daskslurm.rundir.store import Unreadable
 
     run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
@@ -61,7 +61,7 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
     progress = submission = answer = detail = name = usage = None
     try:
         detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
-        progress, submission = run.read(Progress) if run else None, found.job.read(Submission)
+        progress, submission = run.read(Progress) if run else None, found.submission
         if run and state == lookup.RUNNING and not (answer := control.ask(run, Status)):
             state = "unreachable"
         name = (found.stored_settings() or {}).get("name")
@@ -85,7 +85,7 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
         "transport": ready.transport if ready else None,
         "scheduler_address": ready.address if ready else None,
         "scheduler_file": ready.scheduler_file if ready else None,
-        "dashboard_link": dashboard.link(ready, dashboard.template() or ready.link_template) if ready else None,
+        "dashboard_link": dashboard.link_to_print(ready) if ready else None,
         "memory_used": load.memory_used,
         "memory_limit": load.memory_limit,
         "restarts": answer.restarts if answer else sum(causes.values()) if causes is not None else None,

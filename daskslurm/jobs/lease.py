@@ -9,7 +9,6 @@ from daskslurm.jobs import lookup, waiting
 from daskslurm.jobs.in_place import BackgroundLauncher
 from daskslurm.jobs.lookup import JobStatus
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
-from daskslurm.rundir.records import Submission
 from daskslurm.slurm import job as slurm_job
 
 _RELEASE_DEADLINE = 30.0
@@ -23,15 +22,15 @@ class Lease:
         self.job = now.job
         self.launcher = launcher
         # A job that was submitted for its cluster ends with it. Any other may go on to hold another.
-        self.only_run = None if not launcher and now.job.read(Submission) else now.run
-        self.whole_job = not launcher and bool(now.job.read(Submission))
+        self.is_submitted = not launcher and bool(now.submission)
+        self.only_run = None if self.is_submitted else now.run
         self._finalizer: weakref.finalize[..., Lease] | None = None
         _leases[now.job] = self
 
     @classmethod
     def on(cls, now: JobStatus) -> "Lease":
         held = _leases.get(now.job)
-        return held if held and (held.whole_job or held.only_run == now.run) else cls(now)
+        return held if held and (held.is_submitted or held.only_run == now.run) else cls(now)
 
     @property
     def owned(self) -> bool:
@@ -39,7 +38,7 @@ class Lease:
 
     def own(self) -> None:
         if not self.owned:
-            arguments = self.job, self.whole_job, self.only_run, self.launcher, os.getpid()
+            arguments = self.job, self.is_submitted, self.only_run, self.launcher, os.getpid()
             self._finalizer = weakref.finalize(self, _release, *arguments)
 
     def disown(self) -> None:

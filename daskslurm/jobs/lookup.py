@@ -6,6 +6,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from daskslurm import text
@@ -24,6 +25,7 @@ PENDING, STARTING, RUNNING, SUSPENDED = "pending", "starting", "running", "suspe
 ENDED, FAILED, KILLED, UNREADABLE = "ended", "failed", "killed", "unreadable"
 # Between the controller's clock and a node's.
 _CLOCK_SKEW = 30.0
+_ID_REUSED_AFTER = 600.0  # at the earliest
 # A job or a task of an array, and then perhaps a component, a step and a cluster.
 _SLURM_ID = re.compile(r"(\d+(?:_\d+)?)(?:\+\d+)?(?:\.(?:\d+|batch|extern|interactive))?(?:;(\w[\w.-]*))?")
 
@@ -44,11 +46,19 @@ class JobStatus:
     def live(self) -> bool:
         return self.state in (PENDING, STARTING, RUNNING, SUSPENDED)
 
+    @cached_property
+    def submission(self) -> Submission | None:
+        """None too if the record is of an earlier job with this id."""
+        record = self.job.read(Submission)
+        if record and self.entry and record.created < (self.entry.submitted or 0) - _ID_REUSED_AFTER:
+            seen = commands.retried(lambda: slurm_job.describe(self.job.full_id))
+            return record if seen and seen.restarts else None
+        return record
+
     def stored_settings(self) -> dict[str, Any] | None:
         """Those of a submission include sbatch's."""
-        submission = self.job.read(Submission)
         request = self.run.read(Request) if self.run else None
-        return (submission and submission.settings) or (request.settings if request else None)
+        return (self.submission and self.submission.settings) or (request.settings if request else None)
 
     def is_named(self, name: str) -> bool:
         """An allocation may have gone on to another cluster, and Slurm uses ids again."""

@@ -4,17 +4,18 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from daskslurm import codec
-from daskslurm.errors import DaskSlurmError, UsageError
+from daskslurm.errors import DaskSlurmError, Status, UsageError
 from daskslurm.jobs import lookup, naming, submission, waiting
 from daskslurm.jobs.in_place import BackgroundLauncher
 from daskslurm.jobs.lease import Lease
 from daskslurm.jobs.lookup import JobStatus
 from daskslurm.rundir.paths import JobDirectory
-from daskslurm.rundir.records import Outcome, Ready, Submission
+from daskslurm.rundir.records import Outcome, Ready
 from daskslurm.settings import kinds, other_names
 from daskslurm.settings.options import OPTIONS, Settings
 from daskslurm.settings.resolve import resolve
@@ -30,9 +31,10 @@ class Obtained:
     now: JobStatus
     lease: Lease
     is_new: bool
+    name: str | None = None
 
     def until_ready(self, patience: float, show: Callable[[str], None]) -> tuple[JobStatus, Ready]:
-        """If the wait fails or is interrupted, a cluster that was started only for this process ends."""
+        """If the wait fails or is interrupted, a new cluster ends, unless it is to be kept and has a name."""
         job, launcher = self.now.job, self.lease.launcher
 
         def check(state: str) -> None:
@@ -43,7 +45,12 @@ class Obtained:
         try:
             return waiting.until_ready(self.now, patience, check)
         except BaseException as error:
-            if not (self.is_new and self.lease.owned):
+            if not self.is_new:
+                raise
+            if self.name and not self.lease.owned:
+                timed_out = isinstance(error, DaskSlurmError) and error.status == Status.NOT_READY
+                if not isinstance(error, DaskSlurmError) or (timed_out and lookup.find(job.full_id).live):
+                    _note(f"job {job.id} is kept; `daskslurm down {self.name}` ends it")
                 raise
             if launcher:
                 self.lease.release()
@@ -100,11 +107,12 @@ class Order:
             started.append(self._start())
             return started[0].now.job
 
-        found = self._in_allocation()
-        if not found and self.settings.name:
-            found = naming.obtain(self.settings.name, start)
-        elif not found:
-            start()
+        with naming.turn_in(self._held_job()) if self.allocation else nullcontext():
+            found = self._in_allocation()
+            if not found and self.settings.name:
+                found = naming.obtain(self.settings.name, start)
+            elif not found:
+                start()
         return self._join(found) if found else started[0]
 
     def _held_job(self) -> JobDirectory:
@@ -135,7 +143,7 @@ class Order:
             now = JobStatus(job, lookup.STARTING, entry, launcher.run)
         lease = Lease(now, launcher)
         lease.disown() if self.owns is False else lease.own()
-        return Obtained(now, lease, is_new=True)
+        return Obtained(now, lease, is_new=True, name=self.settings.name)
 
     def _join(self, found: JobStatus) -> Obtained:
         lease = Lease.on(found)
@@ -148,7 +156,7 @@ class Order:
 
     def _differences(self, found: JobStatus) -> list[str]:
         theirs, ours = found.stored_settings() or {}, codec.plain(self.settings)
-        submitted = bool(found.job.read(Submission))  # or sbatch's options are not known
+        submitted = bool(found.submission)  # or sbatch's options are not known
         differences = [
             f"another {name}"
             if OPTIONS[name].kind in kinds.MAY_BE_SECRET
@@ -156,6 +164,10 @@ class Order:
             for name in self.typed
             if name in theirs and theirs[name] != ours[name] and (submitted or OPTIONS[name].verb == "up")
         ]
+        if self.submits and found.job.is_local:
+            differences.append("local=True, not False")
+        elif not submitted and (unused := [name for name in self.typed if OPTIONS[name].verb == "submit"]):
+            differences.append(f"what that job asked Slurm for, not the {', '.join(unused)} given here")
         if self.allocation and found.job != (held := self._held_job()):
             differences.append(f"its own nodes, not those of job {held.id}")
         return differences
@@ -175,7 +187,10 @@ def _job_id(allocation: object) -> str:
 
 @functools.cache
 def _note_second_job(job_id: str) -> None:
-    note = f'this process is in job {job_id}, and is queueing another; allocation="current" would use that one\'s nodes'
+    _note(f'this process is in job {job_id}, and is queueing another; allocation="current" would use that one\'s nodes')
+
+
+def _note(note: str) -> None:
     print(f"daskslurm: note: {note}", file=sys.stderr)
 
 

@@ -14,6 +14,7 @@ from daskslurm.settings.options import Settings
 
 _KEY = "distributed.dashboard.link"
 _DASKS_DEFAULT = "{scheme}://{host}:{port}/status"
+_LISTENING = "0A"
 
 
 def template(settings: Settings | None = None) -> str:
@@ -48,6 +49,26 @@ def problem(ready: Ready, template: str) -> str:
     except (ValueError, IndexError, AttributeError, TypeError) as error:
         return f"{_KEY} is malformed: {error}"
     return ""
+
+
+def unheld(ready: Ready, template: str) -> str:
+    """Why a process that opens no port must not follow the template: the token could go to another account's."""
+    if "proxy/{port" not in template or _is_ours_on_localhost(ready.dashboard_port):
+        return ""
+    return f"{_KEY} needs a port on localhost; the dashboard_link of a Cluster or of connect() opens one"
+
+
+def _is_ours_on_localhost(port: int) -> bool:
+    with suppress(OSError), open("/proc/net/tcp") as table:
+        wanted = {(f"{address}:{port:04X}", _LISTENING, str(os.geteuid())) for address in ("0100007F", "00000000")}
+        return any((row[1], row[3], row[7]) in wanted for row in map(str.split, table))
+    return False
+
+
+def link_to_print(ready: Ready) -> str:
+    """For a process that does not stay."""
+    chosen = template() or ready.link_template
+    return link(ready, "" if unheld(ready, chosen) else chosen)
 
 
 def link_from_here(ready: Ready) -> str:

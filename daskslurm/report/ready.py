@@ -30,11 +30,12 @@ def directions(ready: Ready, job: str, token: bool, template: str) -> list[str]:
     host, port = ready.host, ready.dashboard_port
     where = f"  (`daskslurm status {job}` adds its token)" if ready.token and not token else ""
     remark = f"  # needs {' and '.join(needs)}" if needs else ""
+    problem = dashboard.problem(ready, template) or (token and dashboard.unheld(ready, template))
     lines = [
         f"  connect    Client(scheduler_file={ready.scheduler_file!r}){remark}",
-        f"  dashboard  {dashboard.link(ready, template, token)}{where}",
+        f"  dashboard  {dashboard.link(ready, '' if problem else template, token)}{where}",
     ]
-    if problem := dashboard.problem(ready, template):
+    if problem:
         lines.append(f"  note       {problem}")
     elif template:
         lines.append(f"  direct     {dashboard.link(ready, '', token)}")

@@ -39,6 +39,7 @@ class Roster:
         self.asked_at = 0.0  # when the question was put that `info` answers
         self.answered = threading.Event()  # for the first time
         self._watch = watch
+        self._is_tls = address.startswith("tls:")
         self._closed = False
         self._wanted = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -50,11 +51,8 @@ class Roster:
         with suppress(asyncio.CancelledError):
             while not self._closed and not self._watch.ended:
                 asked_at = time.monotonic()
-                try:
-                    self.info = await asyncio.wait_for(self.comm.identity(n_workers=-1), _DEADLINE)
-                except OSError:
-                    self.info = None
-                self.asked_at, self._watch.unreachable = asked_at, self.info is None
+                self.info = await self._ask()
+                self.asked_at = asked_at
                 self.answered.set()
                 pause = max(1, len((self.info or {}).get("workers", ())) / _WORKERS_A_SECOND)
                 await asyncio.sleep(pause / 10)
@@ -64,6 +62,20 @@ class Roster:
         self._watch.unreachable = False
         await self.comm.close_rpc()
         self._ended.set()
+
+    async def _ask(self) -> dict[str, Any] | None:
+        if self.lacks_certificate and (clients := self._watch.clients()):  # it may have been passed only to a client
+            self.comm.connection_args = clients[0].connection_args
+        info = None
+        if not self.lacks_certificate:
+            with suppress(OSError):
+                info = await asyncio.wait_for(self.comm.identity(n_workers=-1), _DEADLINE)
+            self._watch.unreachable = info is None
+        return info
+
+    @property
+    def lacks_certificate(self) -> bool:
+        return self._is_tls and not self.comm.connection_args.get("ssl_context")
 
     def hurry(self) -> None:
         self.loop.add_callback(self._wanted.set)

@@ -31,6 +31,7 @@ from daskslurm.slurm import commands, job
 _EVERY = 0.5
 _FIRST_CLIENT = 30.0  # to finish connecting
 _OUTCOME_DEADLINE = 10.0  # after Slurm has ended the job; the record says more than its state
+_RECORD_DEADLINE = 600.0
 _AT_EXIT = _CLOSE_DEADLINE = 5.0
 _watches: dict[str, "Watch"] = {}
 _lock = threading.Lock()
@@ -71,6 +72,7 @@ def watch(address: str, run: RunDirectory | None = None, listener: object = None
         _latest_cell()
         if not (found := _watches.get(address)) or (run and found.run not in (None, run)):
             found = _watches[address] = Watch(address, run)
+        found.run = found.run or run
         found.wanted_at = time.monotonic()
         if listener is not None:
             found.listeners.add(listener)
@@ -98,7 +100,7 @@ class Watch:
         return [one for one in open_clients() if getattr(one.scheduler, "address", None) == self._address]
 
     def _work(self) -> None:
-        self.run = self.run or _run_at(self._address)
+        self.run = self.run or self._find_run()
         while self.run and not self.ended and not _exiting.wait(_EVERY):
             clients = self.clients()
             if clients or self.listeners or self._reconnecting:
@@ -107,6 +109,16 @@ class Watch:
             elif self._retire():
                 return
         self._retire(at_once=True)
+
+    def _find_run(self) -> RunDirectory | None:
+        """A client may connect before the cluster is ready, and so before there is a record of its address."""
+        give_up = time.monotonic() + _RECORD_DEADLINE
+        for pause in store.pauses(first=1, longest=60):
+            if run := self.run or _run_at(self._address):
+                return run
+            if _exiting.wait(pause) or time.monotonic() > give_up or not (self.clients() or self.listeners):
+                break
+        return self.run
 
     def _retire(self, at_once: bool = False) -> bool:
         with _lock:
@@ -197,11 +209,12 @@ def _where_compute_runs(closing: list[Client]) -> str:
 
 
 def _run_at(address: str) -> RunDirectory | None:
+    """With a fixed port, runs that have ended had the same address."""
     jobs = [one for cluster in (*paths.cluster_names(), paths.LOCAL) for one in JobDirectory.all(cluster)]
     for directory in sorted(jobs, key=JobDirectory.changed, reverse=True):
         for run in reversed(directory.runs()):
             with suppress(DaskSlurmError):
-                if (ready := run.read(Ready)) and ready.address == address:
+                if (ready := run.read(Ready)) and ready.address == address and not run.read(Outcome):
                     return run
     return None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from daskslurm.slurm import clusters, commands
 
-_FORMAT = "--format=%i|%A|%T|%D|%S|%e|%l|%r"
+_FORMAT = "--format=%i|%A|%T|%D|%S|%e|%l|%V|%r"
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Entry:
     start: float | None  # expected, while the job is pending
     end: float | None
     reason: str
+    submitted: float | None = None  # or last requeued
 
     @property
     def live(self) -> bool:
@@ -49,9 +50,9 @@ def of_script(path: Path, asked_for: str) -> str | None:
 def _parse(shown: str) -> dict[str, Entry]:
     entries = {}
     for line in shown.splitlines():
-        if line.count("|") < 7:  # such as a cluster's heading
+        if line.count("|") < 8:  # such as a cluster's heading
             continue
-        name, job_id, state, nodes, start, end, limit, reason = line.split("|", 7)
+        name, job_id, state, nodes, start, end, limit, submitted, reason = line.split("|", 8)
         entries[name] = Entry(
             id=job_id,
             state=state,
@@ -59,5 +60,6 @@ def _parse(shown: str) -> dict[str, Entry]:
             start=float(start) if start.isdigit() else None,
             end=float(end) if end.isdigit() and limit != "UNLIMITED" else None,
             reason=reason,
+            submitted=float(submitted) if submitted.isdigit() else None,
         )
     return entries

@@ -124,6 +124,44 @@ os.kill(os.getpid(), 9)
     assert state() == "ended" and job.field("JobState") == "RUNNING"
 
 
+@pytest.mark.any_dask
+def test_a_held_job_gets_one_cluster_however_many_ask(user):
+    job = user.batch("-N1", "sleep 99")
+    wait_until(lambda: job.field("JobState") == "RUNNING", "the job to run")
+    cell = f"tell(daskslurm.Cluster(allocation={job.id}, shutdown_on_close=False).scheduler_address)"
+    first, second = [kernel(user, cell) for _ in range(2)]
+    assert found(first.wait()) == found(second.wait()) and len(list(user.state.glob(f"lab/{job.id}/run-*"))) == 1
+
+
+@pytest.mark.any_dask
+def test_a_name_is_refused_to_a_second_cluster_of_the_same_job(user):
+    script = "daskslurm up --name a & until daskslurm status a 2>&1 | grep -q running; do sleep 0.5; done; "
+    job = user.batch("-N1", script + "daskslurm up --name a; echo second $?; wait").expect("second 2")
+    assert "belongs to the live cluster" in job.log
+    assert "not the nodes given here" in run(user, "daskslurm.Cluster(name='a', nodes=3).shutdown()")
+    assert "(exit 0)" in job.wait()
+
+
+@pytest.mark.any_dask
+def test_a_failed_wait_leaves_only_a_job_that_can_be_found_again(user):
+    cell = "daskslurm.Cluster(name={!r}, shutdown_on_close=False, sbatch_arg='--hold', queue_timeout=1)"
+    assert "is kept" not in run(user, cell.format(None), status=1) and not user.run("squeue --me -h")
+    assert "is kept; `daskslurm down ocean`" in run(user, cell.format("ocean"), status=1)
+
+    # As if Slurm had lost its state, and given an old cluster's id to this job.
+    (record,) = user.state.glob(f"lab/{user.run('squeue --me -ho %i').strip()}/submission.json")
+    record.write_text(re.sub(r'"created": ?[\d.]+', '"created": 1', record.read_text()))
+    assert "has ended" in user.run("daskslurm down ocean", status=1) and "PD" in user.run("squeue --me -ho %t")
+
+    # A requeue renews the time of submission too.
+    job = Job(user, record.parent.name)
+    user.run(f"scontrol release {job.id}")
+    wait_until(lambda: job.field("JobState") == "RUNNING", "the job to run")
+    user.run(f"scontrol requeuehold {job.id}")
+    wait_until(lambda: job.field("JobState") == "PENDING", "the job to be requeued")
+    assert "is cancelled" in user.run("daskslurm down ocean")
+
+
 def test_the_notebook_is_told_once_that_its_job_was_cancelled(user):
     code = """
 cluster = daskslurm.Cluster(nodes=2, preload="colorsys")

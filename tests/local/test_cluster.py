@@ -1,5 +1,6 @@
 """`Cluster(local=True)`, and what `Cluster` refuses before anything starts."""
 
+import asyncio
 import json
 import os
 import socket
@@ -8,20 +9,33 @@ import sys
 import time
 
 import pytest
+from distributed import Client, Security
+from distributed.exceptions import WorkerStartTimeoutError
 
 import daskslurm
 from daskslurm.rundir import names
-from daskslurm.rundir.records import Claim
+from daskslurm.rundir.paths import JobDirectory
+from daskslurm.rundir.records import Claim, Outcome, Ready
+from daskslurm.runtime import guard, watch
+from tests.lab.hosts import wait_until
 from tests.local.program import run
 
 pytestmark = pytest.mark.usefixtures("home")
 SMALL = {"local": True, "device": "cpu", "workers_per_node": 1}
 
 
+def state(job):
+    return json.loads(run("status", job, "--json").stdout)["state"]
+
+
 def test_closing_stops_it_and_a_second_object_does_not():
     with daskslurm.Cluster(name="été", **SMALL) as cluster:
         with daskslurm.Cluster.from_name("été") as other:
             assert other.job_id == cluster.job_id and other.name == "été"
+        with daskslurm.Cluster(name="été", **SMALL):
+            pass
+        with pytest.warns(UserWarning, match="local=True, not False"):
+            daskslurm.Cluster(name="été", nodes=4).__exit__()
         assert cluster.get_client().submit(os.getpid).result() != os.getpid() and not cluster.ending()
         cluster.scale(1)
         with pytest.raises(daskslurm.DaskSlurmError, match="keeps the size"):
@@ -29,6 +43,81 @@ def test_closing_stops_it_and_a_second_object_does_not():
     status = json.loads(run("status", "été", "--json").stdout)
     assert (status["state"], status["usage"]["tasks"], status["usage"]["sbatch_flags"]) == ("ended", 1, None)
     assert not os.path.exists(f"/proc/{cluster.job_id.rpartition('-')[2]}")
+
+
+def test_an_object_that_is_to_leave_it_running_does_so_beside_an_owner():
+    keeping = daskslurm.Cluster(name="ocean", shutdown_on_close=False, **SMALL)
+    with daskslurm.Cluster(name="ocean", shutdown_on_close=True, **SMALL) as owner:
+        keeping.close()
+        assert state("ocean") == "running" and not owner.ending()
+    assert state("ocean") == "ended"
+
+
+def test_a_client_that_cannot_close_does_not_keep_it(monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    cluster = daskslurm.Cluster(**SMALL)
+    with cluster.get_client() as client, monkeypatch.context() as patch:
+        patch.setattr(client, "close", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            cluster.close()
+        assert state(cluster.job_id) == "ended"
+
+
+def test_an_asynchronous_client_waits_for_workers_without_blocking():
+    async def wait(cluster):
+        async with Client(cluster, asynchronous=True) as client:
+            await client.wait_for_workers(1)
+            with pytest.raises(TimeoutError) as error:
+                await asyncio.wait_for(client.wait_for_workers(2, timeout=60), 0.5)
+            assert not isinstance(error.value, WorkerStartTimeoutError)
+
+    with daskslurm.Cluster(**SMALL) as cluster:
+        asyncio.run(wait(cluster))
+        assert cluster.get_client().wait_for_workers(1) is None
+
+
+def test_tls_with_a_certificate_that_only_the_client_is_given(tmp_path):
+    pem = str(tmp_path / "tls.pem")
+    make = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=dask",
+        "-keyout",
+        pem,
+        "-out",
+        pem,
+    ]
+    subprocess.run(make, check=True, capture_output=True, timeout=60)
+    keys = ("ca-file", "scheduler.cert", "worker.cert", "client.cert")
+    with daskslurm.Cluster(security="tls", set=[f"distributed.comm.tls.{key}={pem}" for key in keys], **SMALL) as one:
+        with pytest.raises(daskslurm.DaskSlurmError, match="no certificate"):
+            one.wait_for_workers(1)
+        with Client(one, security=Security(tls_ca_file=pem, tls_client_cert=pem)) as client:
+            client.wait_for_workers(1, timeout=30)
+            assert "1 worker" in repr(one)
+
+
+def test_an_earlier_run_at_the_same_address_does_not_end_a_client(home):
+    runs = [JobDirectory.of("lab", job).new_run() for job in ("1", "2")]
+    with daskslurm.Cluster(**SMALL) as cluster:
+        address = cluster.scheduler_address.replace("127.0.0.1", "localhost")  # of which there is no record yet
+        guard.tunnels[address.partition("://")[2]] = cluster.scheduler_address.partition("://")[2]
+        ready = Ready(address, "id", "file", "n1", 1, "T", "tcp", 1)
+        runs[0].write(ready)
+        runs[0].write(Outcome(0, "stopped"))
+        with Client(address) as client:
+            watching = watch.watch(address)
+            time.sleep(1.5)
+            assert client.status == "running" and not watching.run
+            runs[1].write(ready)
+            wait_until(lambda: watching.run == runs[1], "the new run to be found")
 
 
 def test_a_failure_raises_its_cause_and_frees_the_name():
