@@ -85,6 +85,26 @@ def growth(site, repeats, sizes):
     return {nodes: medians([once(nodes) for _ in range(repeats)]) for nodes in sizes}
 
 
+def named_again(site, repeats):
+    """A notebook's first cell, in a new process each time, with the cluster of that name alive."""
+    cell = """
+import daskslurm
+cluster = daskslurm.Cluster(name="benchmark", shutdown_on_close=False, nodes=2, device="cpu", workers_per_node=1)
+cluster.get_client().list_datasets()
+"""
+
+    def once():
+        began = time.perf_counter()
+        site.run("python", "-c", cell)
+        return time.perf_counter() - began
+
+    once()
+    try:
+        return statistics.median(once() for _ in range(repeats))
+    finally:
+        site.run("daskslurm", "down", "benchmark")
+
+
 def quick_things(site, repeats, nodes):
     def seconds(line, options=None):
         script = f'for _ in $(seq {repeats}); do TIMEFORMAT="took %R"; time {line} >/dev/null; done 2>&1'
@@ -110,4 +130,5 @@ def quick_things(site, repeats, nodes):
         "help": seconds("daskslurm --help"),
         "doctor": seconds("daskslurm doctor", [f"--nodes={nodes}"]),
         "counters": reading,
+        "named cluster": named_again(site, repeats),
     }

@@ -151,7 +151,7 @@ def test_a_failed_wait_leaves_only_a_job_that_can_be_found_again(user):
     # As if Slurm had lost its state, and given an old cluster's id to this job.
     (record,) = user.state.glob(f"lab/{user.run('squeue --me -ho %i').strip()}/submission.json")
     record.write_text(re.sub(r'"created": ?[\d.]+', '"created": 1', record.read_text()))
-    assert "has ended" in user.run("daskslurm down ocean", status=1) and "PD" in user.run("squeue --me -ho %t")
+    assert "has ended" in user.run("daskslurm down ocean", status=69) and "PD" in user.run("squeue --me -ho %t")
 
     # A requeue renews the time of submission too.
     job = Job(user, record.parent.name)

@@ -179,7 +179,8 @@ dask.config.set({"daskslurm.nodes": 2})
 with daskslurm.Cluster(time="0:10:00", env={"N": 1}, worker_set={"my": {"text": "1"}}) as cluster:
     with distributed.Client(cluster) as client:
         assert client.dashboard_link == cluster.dashboard_link and "token=" in cluster.dashboard_link
-        assert client.submit(lambda: dask.config.get("my.text")).result() == "1" and "<table>" in client._repr_html_()
+        assert client.submit(lambda: dask.config.get("my.text")).result() == "1"
+        assert f"Job:</strong> {cluster.job_id}<" in client._repr_html_()
     assert cluster.get_client() is cluster.get_client() and len(cluster.get_client().nthreads()) == 2
     assert json.load(open(cluster.scheduler_file))["address"] == cluster.scheduler_address
 assert "Start worker" in cluster.get_logs()["node02"] and "closed" in repr(cluster)
@@ -219,7 +220,8 @@ def test_the_example_notebook_runs_in_a_real_kernel(user):
     outputs = json.dumps(
         [cell.get("outputs") for cell in json.loads((user.directory / "examples/notebook.ipynb").read_text())["cells"]]
     )
-    assert "4 workers on 2 nodes" in outputs and "<table>" in outputs and "499999500000" in outputs
+    assert "4 workers on 2 nodes" in outputs and "Scheduler file:" in outputs and "499999500000" in outputs
+    assert " at 0x" not in outputs
     assert "RUNNING" not in user.run("squeue --me -h -o %T")
 
 

@@ -91,7 +91,9 @@ def test_a_low_memlock_limit_is_refused(guests):
 
 def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guests):
     # UCX takes minutes to recover from loss here, so a plain verbs program makes the traffic that is lost.
+    # Its own retries may outlast the minute, and by then it has lost enough.
     lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 5 n2 >/dev/null"
+    lossy += " || [ $? = 124 ]"
     path = submit(guests, shlex.join(["ib.sh", "python", "transfer.py", "sh", "-c", lossy]))
     assert "FOUND" in await_text(path, "FOUND")
     server = "timeout 100 ibv_rc_pingpong -g 1 -s 65536 -n 5 >/dev/null 2>&1 &"
