@@ -11,10 +11,9 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self, TypeVar
 
 from dask.utils import parse_timedelta
-from distributed import Client
+from distributed import Client, exceptions
 from distributed.core import Status
 from distributed.deploy.cluster import Cluster as DaskCluster
-from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import Log, Logs, NoOpAwaitable
 from tornado.ioloop import IOLoop
 
@@ -257,7 +256,7 @@ class Cluster(DaskCluster):
             if time.monotonic() > began + deadline:
                 if running >= wanted:
                     return
-                raise WorkerStartTimeoutError(running, wanted, deadline)
+                raise _too_few_workers(running, wanted, deadline)
             self._roster.hurry()
             if cancelled.wait(0.1):
                 return
@@ -392,6 +391,12 @@ class Cluster(DaskCluster):
             return super()._widget()
         finally:
             self._makes_widget = False
+
+
+def _too_few_workers(running: int, wanted: int, timeout: float) -> TimeoutError:
+    if hasattr(exceptions, "WorkerStartTimeoutError"):  # older Dasks raise the plain one
+        return exceptions.WorkerStartTimeoutError(running, wanted, timeout)
+    return TimeoutError(f"Only {running}/{wanted} workers arrived after {timeout}")
 
 
 def _running_loop() -> IOLoop:

@@ -10,7 +10,6 @@ import time
 
 import pytest
 from distributed import Client, Security
-from distributed.exceptions import WorkerStartTimeoutError
 
 import daskslurm
 from daskslurm.rundir import names
@@ -71,7 +70,7 @@ def test_an_asynchronous_client_waits_for_workers_without_blocking():
             await client.wait_for_workers(1)
             with pytest.raises(TimeoutError) as error:
                 await asyncio.wait_for(client.wait_for_workers(2, timeout=60), 0.5)
-            assert not isinstance(error.value, WorkerStartTimeoutError)
+            assert "workers" not in str(error.value)  # which the blocking wait would say, after a minute
 
     with daskslurm.Cluster(**SMALL) as cluster:
         asyncio.run(wait(cluster))
