@@ -89,6 +89,7 @@ def test_a_low_memlock_limit_is_refused(guests):
     assert "(exit 69)" in log and "the memlock limit is 64 MiB" in log and "LimitMEMLOCK" in log
 
 
+@pytest.mark.long
 def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guests):
     # UCX takes minutes to recover from loss here, so a plain verbs program makes the traffic that is lost.
     # Its own retries may outlast the minute, and by then it has lost enough.
