@@ -107,7 +107,7 @@ class Order:
             started.append(self._start())
             return started[0].now.job
 
-        with naming.turn_in(self._held_job()) if self.allocation else nullcontext():
+        with naming.turn_in(self._held_job) if self.allocation else nullcontext():
             found = self._in_allocation()
             if not found and self.settings.name:
                 found = naming.obtain(self.settings.name, start)
@@ -115,13 +115,14 @@ class Order:
                 start()
         return self._join(found) if found else started[0]
 
+    @functools.cached_property
     def _held_job(self) -> JobDirectory:
         held = lookup.allocation(self.allocation)
         return JobDirectory.of(held.cluster or clusters.local(), held.id)
 
     def _in_allocation(self) -> JobStatus | None:
         """A job has room for one cluster."""
-        if not self.allocation or not (job := self._held_job()).path.exists():
+        if not self.allocation or not (job := self._held_job).path.exists():
             return None
         now = lookup.find(job.full_id)
         if not (now.run and waiting.goes_on(now)):
@@ -137,7 +138,7 @@ class Order:
                 _note_second_job(task.job_id())
             now = submission.submit(self.given, self.settings, ())
         else:
-            launcher = BackgroundLauncher(self.settings, self._held_job() if self.allocation else None)
+            launcher = BackgroundLauncher(self.settings, self._held_job if self.allocation else None)
             job = launcher.run.job
             entry = None if job.is_local else lookup.find(job.full_id).entry
             now = JobStatus(job, lookup.STARTING, entry, launcher.run)
@@ -168,7 +169,7 @@ class Order:
             differences.append("local=True, not False")
         elif not submitted and (unused := [name for name in self.typed if OPTIONS[name].verb == "submit"]):
             differences.append(f"what that job asked Slurm for, not the {', '.join(unused)} given here")
-        if self.allocation and found.job != (held := self._held_job()):
+        if self.allocation and found.job != (held := self._held_job):
             differences.append(f"its own nodes, not those of job {held.id}")
         return differences
 
