@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from daskslurm import codec
+from daskslurm.batch.script import directives, python, write
 from daskslurm.errors import UsageError
 from daskslurm.jobs import lookup
 from daskslurm.jobs.lookup import JobStatus
@@ -21,22 +22,6 @@ from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.queue import Entry
 
 _NOT_ONE_JOB_HERE = re.compile(r"-[aW]|--(array|wait|test-only)(=|$)")
-# What picks Python and sets Dask up. A job that starts with a clean environment still gets these.
-_CARRIED = re.compile(r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|(PYTHON|DASK_|UCX_)\w+", re.ASCII)
-
-
-def directives(settings: Settings) -> list[str]:
-    values = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.directive}
-    asked = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in values.items() if value]
-    # Without these, a site's defaults may refuse the requeue, or wipe the first run's log.
-    implied = ["--requeue", "--open-mode=append"] if settings.max_requeues else []
-    if settings.min_nodes:
-        implied.append("--no-kill")
-    others = sbatch_forms.joined(settings.sbatch_arg)
-    for argument in others:
-        if not argument.startswith("-"):
-            raise UsageError(f"the sbatch argument {argument!r} is no option", "write it as --sbatch-arg=--name=value")
-    return [*asked, *implied, *others]
 
 
 def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
@@ -57,41 +42,10 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
 
 
 def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str], to_keep: bool = False) -> str:
-    """A script that is printed to be kept holds none of this shell's variables, which may be secrets."""
     if settings.local:
         raise UsageError("a submitted job cannot be local", "use `daskslurm up --local`")
-    argv = [_python(settings), "-P", "-m", "daskslurm", "up", *_flags(given, settings)]
-    if command:
-        argv += ["--", *command]
-    home = {paths.HOME_VARIABLE: str(paths.home())} if paths.HOME_VARIABLE in os.environ else {}
-    chosen = any(word.startswith("--export") for word in settings.sbatch_arg)
-    carried = [] if to_keep or chosen else _carried()
-    if to_keep and not chosen and not os.environ.get("SBATCH_EXPORT", "ALL").startswith("ALL"):
-        print("daskslurm: warning: jobs here start with a clean environment; use sbatch --export=ALL", file=sys.stderr)
-    lines = [*carried, *_exports(home), *settings.setup, *_exports(secret_flags.as_variables(given))]
-    return batch.script(directives(settings), lines, argv)
-
-
-def _python(settings: Settings) -> str:
-    """This one, unless the nodes cannot run it."""
-    cluster = clusters.asked_for(directives(settings))
-    if "," in cluster or cluster == "all" or any(re.match("-p|--partition", word) for word in settings.sbatch_arg):
-        return sys.executable
-    theirs = nodes.foreign_architecture(settings.partition or os.environ.get("SBATCH_PARTITION"), cluster)
-    if theirs and not settings.setup:
-        cause = f"this Python is built for {os.uname().machine}, and the nodes are {theirs}"
-        raise UsageError(cause, f"make an environment for {theirs}, and pass --setup 'source ENV/bin/activate'")
-    return "python" if theirs else sys.executable
-
-
-def _carried() -> list[str]:
-    """A site's filter can set --export unseen, so the job finds out for itself."""
-    exports = _exports({name: value for name, value in os.environ.items() if _CARRIED.fullmatch(name)})
-    return ["if [[ ${SLURM_EXPORT_ENV-ALL} != ALL* ]]; then", *exports, "fi"] if exports else []
-
-
-def _exports(variables: Mapping[str, str]) -> list[str]:
-    return [f"export {name}={batch.shell_word(value)}" for name, value in variables.items()]
+    arguments = [*_flags(given, settings), *(["--", *command] if command else [])]
+    return write(settings, python(settings), arguments, secret_flags.as_variables(given), to_keep)
 
 
 def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> JobStatus:

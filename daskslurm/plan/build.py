@@ -1,11 +1,13 @@
 """Facts and settings in, a plan out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from daskslurm import text
 from daskslurm.node.facts import NodeFacts
+from daskslurm.node.interfaces import Interface
 from daskslurm.plan import checks, devices, modes, sizing, threads
-from daskslurm.plan.model import NodePlan, Plan, Role, Shared, WorkerShape, for_each
+from daskslurm.plan.model import Host, NodePlan, Plan, Role, Shared, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
 
@@ -15,40 +17,32 @@ _PATIENT_UCX = "try: from daskslurm.runtime.comm_ucx import dask_setup\nexcept I
 
 
 def make_plan(
-    nodes: Sequence[NodeFacts], network: Network, settings: Settings, collections: tuple[str, ...] = ()
+    nodes: Sequence[NodeFacts],
+    network: Network,
+    settings: Settings,
+    collections: tuple[str, ...] = (),
+    others: Sequence[Interface] = (),
 ) -> Plan:
-    """`nodes` has the head first. Raises `Refusal`."""
+    """`nodes` has the head first. `others` are its ends of the networks that later jobs may prefer. Raises `Refusal`."""
     head = nodes[0]
-    for_each(nodes, lambda node: checks.check_node(node, nodes, settings))
+    for_each(nodes, lambda node: checks.check_node(node, nodes, settings, head))
     mode, reason = modes.choose(nodes, settings)
     shapes = for_each(nodes, lambda node: sizing.shape_workers(node, settings, node is head, mode.ucx))
     outward = for_each([head], lambda _: published(head, network, settings.local, settings.public_interface))[head.name]
-    everyone = Role(settings.env, settings.set)
-    for_workers = Role(settings.worker_env, settings.worker_set, settings.worker_option)
     for_scheduler = Role(settings.scheduler_env, settings.scheduler_set, settings.scheduler_option)
 
-    def role(node: NodeFacts, ours: Role, users: Role, pool: int = 0) -> Role:
-        wiring = mode.network(node, network.members[node.name].name)
-        layers = devices.for_everyone(node), wiring, mode.role(node, settings, pool), ours, everyone, users
-        return mode.with_libraries(node, _layer(*layers))
+    def role(ours: Role, users: Role, pool: int = 0) -> Role:
+        names = dict.fromkeys(one.name.partition(":")[0] for one in (network.head, *others))
+        return _role(head, ",".join(names), mode, settings, ours, users, pool)
 
-    def plan_node(node: NodeFacts) -> NodePlan:
-        member = network.members[node.name]
-        base = _process_env(node, head, shapes[node.name])
-        if checks.cannot_spill(node, settings):
-            base = _layer(base, _NO_SPILLING)
-        return NodePlan(
-            name=node.name,
-            address=member.address,
-            interfaces=(member.name, outward.name) if node is head and outward.name != member.name else (member.name,),
-            spill_parent=node.disk.path,
-            ucx_libraries=node.ucx.libraries if mode.ucx else "",
-            workers=shapes[node.name],
-            worker_role=role(node, _layer(base, devices.for_workers(node, settings)), for_workers),
-        )
-
-    scheduler = _layer(_process_env(head, head, shapes[head.name]), devices.for_scheduler(head))
-    command = role(head, Role({"PYTHONUNBUFFERED": "1"}), Role())
+    planned = for_each(nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, hash_seed(head)))
+    planned[head.name] = replace(
+        planned[head.name],
+        interfaces=tuple(dict.fromkeys([network.head.name, outward.name])),
+        other_addresses=tuple(one.address for one in others),
+    )
+    scheduler = _layer(_process_env(head, hash_seed(head), shapes[head.name]), devices.for_scheduler(head))
+    command = role(Role({"PYTHONUNBUFFERED": "1"}), Role())
     if mode.ucx and settings.security == "none":
         command = _with_client_preload(command, _PATIENT_UCX)
     suffix = "+daskslurm" if settings.security == "auth" else ""
@@ -65,22 +59,80 @@ def make_plan(
         ),
         reason=reason,
         network=str(network),
-        nodes=for_each(nodes, plan_node),
-        scheduler_role=role(head, scheduler, for_scheduler, sizing.scheduler_pool(head, settings, mode.ucx)),
+        nodes=planned,
+        scheduler_role=role(scheduler, for_scheduler, sizing.scheduler_pool(head, settings, mode.ucx)),
         command_role=command,
-        scheduler_alone=any(users.env or users.config for users in (for_workers, for_scheduler)),
+        scheduler_alone=any(users.env or users.config for users in (_for_workers(settings), for_scheduler)),
         warnings=_warnings(nodes, shapes, mode, settings),
     )
 
 
-def _process_env(node: NodeFacts, head: NodeFacts, workers: Sequence[WorkerShape]) -> Role:
+def make_joining_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings, host: Host) -> Plan:
+    """For a job that adds its nodes to a cluster, in that cluster's mode. Raises `Refusal`."""
+    mode = modes.MODES[host.shared.mode]
+    for_each(nodes, lambda node: checks.check_node(node, nodes, settings, host))
+    mode.check_joining(nodes, settings)
+
+    def shape(node: NodeFacts) -> tuple[WorkerShape, ...]:
+        workers = sizing.shape_workers(node, settings, is_head=False, ucx=mode.ucx)
+        # Two jobs may share a host.
+        return tuple(replace(one, name=f"{node.name}@{host.shared.job}-{index}") for index, one in enumerate(workers))
+
+    shapes = for_each(nodes, shape)
+    return Plan(
+        shared=replace(host.shared, preload=settings.preload, fork=settings.start_method == "forkserver"),
+        reason="",
+        network=str(network),
+        nodes=for_each(nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, host.hash_seed)),
+        scheduler_role=Role(),
+        command_role=Role(),
+        scheduler_alone=False,
+        warnings=_warnings(nodes, shapes, mode, settings),
+    )
+
+
+def hash_seed(head: NodeFacts) -> str:
+    """Workers must hash text alike, or shuffles lose rows."""
+    seed = head.variables.get("PYTHONHASHSEED", "")
+    return seed if seed.isdigit() else "6640"
+
+
+def _for_workers(settings: Settings) -> Role:
+    return Role(settings.worker_env, settings.worker_set, settings.worker_option)
+
+
+def _role(
+    node: NodeFacts, interface: str, mode: modes.Mode, settings: Settings, ours: Role, users: Role, pool: int = 0
+) -> Role:
+    wiring = devices.for_everyone(node), mode.network(node, interface), mode.role(node, settings, pool)
+    return mode.with_libraries(node, _layer(*wiring, ours, Role(settings.env, settings.set), users))
+
+
+def _plan_node(
+    node: NodeFacts, workers: tuple[WorkerShape, ...], network: Network, mode: modes.Mode, settings: Settings, seed: str
+) -> NodePlan:
+    member = network.members[node.name]
+    ours = _process_env(node, seed, workers)
+    if checks.cannot_spill(node, settings):
+        ours = _layer(ours, _NO_SPILLING)
+    ours = _layer(ours, devices.for_workers(node, settings))
+    return NodePlan(
+        name=node.name,
+        address=member.address,
+        interfaces=(member.name,),
+        spill_parent=node.disk.path,
+        ucx_libraries=node.ucx.libraries if mode.ucx else "",
+        workers=workers,
+        worker_role=_role(node, member.name, mode, settings, ours, _for_workers(settings)),
+    )
+
+
+def _process_env(node: NodeFacts, seed: str, workers: Sequence[WorkerShape]) -> Role:
     """What Dask's nanny would set, had the libraries not been loaded before the fork."""
     env = threads.caps(node, workers)
     # An idle OpenBLAS thread spins for 2**28 cycles, a tenth of a second, from the import on. This is the exponent.
     env["OPENBLAS_THREAD_TIMEOUT"] = "20"
-    # Workers must hash text alike, or shuffles lose rows.
-    seed = head.variables.get("PYTHONHASHSEED", "")
-    return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed if seed.isdigit() else "6640"})
+    return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed})
 
 
 def _layer(*weakest_first: Role) -> Role:

@@ -6,6 +6,7 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.spill import LOW_SPACE
 from daskslurm.plan import devices, ucx_variables
+from daskslurm.plan.model import Host
 from daskslurm.plan.modes import Mode
 from daskslurm.settings.options import Settings
 
@@ -18,8 +19,7 @@ def _comparable(name: str, version: str) -> str:
     return ".".join(version.split(".")[:2]) if name == "python" else version
 
 
-def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings) -> None:
-    head = nodes[0]
+def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings, head: NodeFacts | Host) -> None:
     for name in _SAME_EVERYWHERE:
         if name not in node.versions:
             raise DaskSlurmError(f"{name} is not installed", _ONE_ENVIRONMENT)
@@ -29,7 +29,8 @@ def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings) 
     if not node.disk.writable:
         cause = f"cannot write to the spill directory {node.disk.path}"
         raise DaskSlurmError(cause, "pass a --local-directory that is writable on every node")
-    devices.check(node, nodes, settings)
+    if settings.has_workers:
+        devices.check(node, nodes, settings)
 
 
 def cannot_spill(node: NodeFacts, settings: Settings) -> bool:
@@ -38,6 +39,8 @@ def cannot_spill(node: NodeFacts, settings: Settings) -> bool:
 
 
 def warnings(node: NodeFacts, mode: Mode, settings: Settings) -> Iterator[str]:
+    if not settings.has_workers:
+        return
     yield from devices.warnings(node, settings, mode.ucx)
     yield from _out_of_reach(node, settings)
     if cannot_spill(node, settings):

@@ -18,6 +18,8 @@ def _span(values: list[int], show: Callable[[int], str] = text.size) -> str:
 
 
 def workers(node: NodePlan) -> str:
+    if not node.workers:
+        return "no workers"
     threads = _span([worker.threads for worker in node.workers], str)
     limits = [worker.memory for worker in node.workers]
     each = ["1 thread" if threads == "1" else f"{threads} threads", _span(limits) if any(limits) else "no memory limit"]

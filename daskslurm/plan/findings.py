@@ -24,6 +24,7 @@ class Finding:
     silent: str = ""  # the worker, for the scheduler
     device_error: str = ""  # why it cannot send device memory
     device_moved: bool = False
+    same_host: bool = False  # as a peer in another job
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class NodePlan:
     ucx_libraries: str
     workers: tuple[WorkerShape, ...]
     worker_role: Role
+    other_addresses: tuple[str, ...] = ()  # on which the scheduler listens too, for jobs that have yet to choose
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,18 @@ class Shared:
     preload: tuple[str, ...]
     collections: tuple[str, ...]  # of Dask's, those that the command imports
     fork: bool
+    job: str = ""  # one that has joined a cluster
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a job that joins must know of the cluster's first node, and of its plan."""
+
+    name: str
+    versions: dict[str, str]
+    hash_seed: str
+    shared: Shared
 
 
 @dataclass(frozen=True)

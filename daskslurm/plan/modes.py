@@ -38,12 +38,17 @@ class Mode:
     needs_gpu: bool = False
 
     def check(self, nodes: Sequence[NodeFacts], settings: Settings) -> None:
-        if self.needs_gpu and not any(cuda_workers(node, settings) for node in nodes):
+        if self.needs_gpu and settings.has_workers and not any(cuda_workers(node, settings) for node in nodes):
             fix = "ask Slurm for --gpus-per-node, pass --device gpu, or use --mode tcp"
             error = DaskSlurmError(f"mode {self.name} needs a GPU", fix)
             raise Refusal(dict.fromkeys((node.name for node in nodes), error))
         if self.ucx:
             for_each(nodes, lambda node: self._check_node(node, settings, node is nodes[0]))
+
+    def check_joining(self, nodes: Sequence[NodeFacts], settings: Settings) -> None:
+        """A group of CPU workers may join any mode."""
+        if self.ucx:
+            for_each(nodes, lambda node: self._check_node(node, settings, is_head=False))
 
     def _check_node(self, node: NodeFacts, settings: Settings, is_head: bool) -> None:
         if self.rdma and not any(port.active for port in node.ports):
@@ -123,6 +128,8 @@ def choose(nodes: Sequence[NodeFacts], settings: Settings) -> tuple[Mode, str]:
         return MODES[settings.mode], ""
     if settings.security == "tls":
         return MODES["tcp"], "TLS does not cover UCX"
+    if not settings.has_workers:
+        return MODES["tcp"], "no workers yet"
     if settings.device == "gpu-plain":
         return MODES["tcp"], "plain workers send host memory"
     if without := [node.name for node in nodes if not node.gpus]:

@@ -13,6 +13,7 @@ from daskslurm.node.interfaces import Interface
 from daskslurm.plan.model import Refusal, for_each
 
 LOOPBACK = Interface("lo", "127.0.0.1", 8, "loopback")
+COMMON_NETWORK = "start the cluster with an --interface that all of its jobs have, and check firewalls between them"
 _FABRICS = ("infiniband", "slingshot")
 _FABRIC_NAMES = ("ib", "hsn", "opa", "hfi", "ipogif", "roce", "rdma")
 
@@ -20,6 +21,7 @@ _FABRIC_NAMES = ("ib", "hsn", "opa", "hfi", "ipogif", "roce", "rdma")
 @dataclass(frozen=True)
 class Network:
     members: dict[str, Interface]  # by node, the head first
+    scheduler: Interface | None = None  # in a job that joins a cluster
 
     @property
     def head(self) -> Interface:
@@ -90,6 +92,35 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
         raise Refusal(dict.fromkeys(sorted(fewest), DaskSlurmError(cause, fix)))
     # Where all else ties, take the network that needs no router.
     return sorted(networks, key=lambda one: (one.rank, -len({i.subnet for i in one.members.values()})), reverse=True)
+
+
+def towards_cluster(nodes: Sequence[NodeFacts], ends: Sequence[Interface], wanted: str | None) -> list[Network]:
+    """For a job that joins: the networks on which its nodes reach one of the scheduler's `ends` on paper."""
+    usable = {
+        name: [one for one in pool if not wanted or _matches(one, wanted)] for name, pool in _usable(nodes).items()
+    }
+    networks, strays = [], []
+    for end in ends:
+        members = {node.name: _towards(end, node, usable[node.name], bool(wanted and usable[node.name])) for node in nodes}
+        found = {name: member for name, member in members.items() if member}
+        strays.append(members.keys() - found.keys())
+        if len(found) == len(members):
+            networks.append(Network(found, end))
+    if not networks:
+        cause = f"it is not on the cluster's network, {' or '.join(f'{end.name} ({end.subnet})' for end in ends)}"
+        error = DaskSlurmError(cause, COMMON_NETWORK)
+        raise Refusal(dict.fromkeys(sorted(min(strays, key=len)), error))
+    # A default route leads to every end, so first those that need no router.
+    return sorted(networks, key=lambda one: (bool(one.scheduler and one.scheduler.subnet == one.head.subnet), one.rank), reverse=True)
+
+
+def left_out(nodes: Sequence[NodeFacts], chosen: Network, scheduler: str) -> list[str]:
+    """A warning where a job that joins has a faster network than the one to the scheduler."""
+    faster = [{one.name for one in pool if _rank(one) > chosen.rank} for pool in _usable(nodes).values()]
+    if not (names := set.intersection(*faster)):
+        return []
+    fix = "a small first job with --workers-per-node 0 on such a node would use it"
+    return [f"workers use {chosen.head.name} and not the faster {min(names)}, for the scheduler on {scheduler}; {fix}"]
 
 
 def _share_a_subnet(pools: list[list[Interface]]) -> bool:

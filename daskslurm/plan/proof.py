@@ -83,6 +83,36 @@ def judge(nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, cho
     return proof
 
 
+def outward(nodes: Sequence[NodePlan]) -> list[Probe]:
+    """In a job that joins, one worker of each node calls a worker of another job."""
+    return [Probe(node.workers[0].name, None, gpu=False, cuda=node.workers[0].is_cuda) for node in nodes]
+
+
+def judge_outward(proof: Proof, nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, by_auto: bool) -> None:
+    """Add what those calls found to the proof of the job's own nodes."""
+    node_of = {worker.name: node for node in nodes for worker in node.workers}
+    for finding in findings:
+        node = node_of[finding.worker]
+        if finding.silent or finding.unreachable:
+            cause = f"workers here cannot reach worker {finding.peer} of the cluster"
+            proof.faults.setdefault(node.name, DaskSlurmError(cause, f"{_FIREWALL}; {_RAILS}" if mode == "ib" else _FIREWALL))
+        elif finding.device_error and mode != "tcp":
+            cause = f"UCX cannot move GPU memory to worker {finding.peer}: {finding.device_error}"
+            proof.faults.setdefault(node.name, DaskSlurmError(cause, CUDA_FIX))
+        elif mode == "ib" and not finding.same_host and not finding.lanes:
+            proof.warnings.append(f"RDMA NOT PROVEN on {node.name}: UCX does not tell which lanes it uses")
+        elif mode == "ib" and not finding.same_host and not _rdma_lanes(finding):
+            if by_auto:
+                proof.warnings.append(f"NO RDMA on {node.name}: {_no_rdma(finding, node)}")
+            else:
+                proof.faults.setdefault(node.name, _no_rdma(finding, node))
+    if len(nodes) == 1 and (lanes := describe_lanes([finding for finding in findings if not finding.same_host])):
+        proof.transport = "".join([f"UCX {lanes}", *re.findall(r", (?:\d+ distinct GPU|GPU)[^,]*", proof.transport)])
+    moved = ", GPU memory moved intact"
+    if any(finding.device_moved for finding in findings) and moved not in proof.transport:
+        proof.transport += moved
+
+
 def _gpu_faults(
     findings: Sequence[Finding], node_of: dict[str, NodePlan], gpus: Counter[tuple[str, str]]
 ) -> dict[str, DaskSlurmError]:

@@ -1,6 +1,7 @@
 """How one node's share of the job is cut into workers."""
 
 import math
+import re
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
@@ -37,6 +38,8 @@ def _reserved_cpus(total: int, is_head: bool) -> int:
 
 
 def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool) -> tuple[WorkerShape, ...]:
+    if not settings.has_workers:
+        return ()
     memory = node.memory - reserved_memory(node.memory, is_head) - _notebook_memory(node)
     threads = _gpu_threads(node, settings) if node.gpus else _cpu_threads(node, settings, is_head, memory)
     count, limit = len(threads), _memory_limit(node, settings)
@@ -59,6 +62,22 @@ def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool)
         )
         for index, own in enumerate(threads)
     )
+
+
+def likely_workers(settings: Settings) -> tuple[int, int] | None:
+    """The workers and the threads of a node that sbatch is asked for, as far as its options tell."""
+    gpus = re.search(r"(\d+)$", settings.gpus_per_node or "") or re.search(r"gpu\S*:(\d+)$", settings.gres or "")
+    if gpus and settings.device != "cpu":
+        count = settings.workers_per_node or int(gpus[1]) or 1
+        return count, count * (settings.threads_per_worker or 1)
+    if not (settings.cpus_per_task or "").isdecimal() or settings.exclusive:
+        count = settings.workers_per_node or 0
+        return (count, count * (settings.threads_per_worker or 1)) if count else None
+    try:
+        threads = _cpu_threads(NodeFacts("", int(settings.cpus_per_task or 1), 2**60), settings, False, 2**60)
+    except DaskSlurmError:  # the job will say so
+        return None
+    return len(threads), sum(threads)
 
 
 def _memory_limit(node: NodeFacts, settings: Settings) -> int | None:
@@ -110,7 +129,7 @@ def _of_gpu(share: float, gpu: Gpu, flag: str) -> int:
 
 
 def scheduler_pool(head: NodeFacts, settings: Settings, ucx: bool) -> int:
-    return SCHEDULER_POOL if ucx and cuda_workers(head, settings) and settings.rmm_pool_size != 0 else 0
+    return SCHEDULER_POOL if ucx and settings.has_workers and cuda_workers(head, settings) and settings.rmm_pool_size != 0 else 0
 
 
 def _kept_from_pool(gpu: Gpu) -> int:

@@ -8,7 +8,7 @@ from daskslurm.settings.options import Settings
 
 
 def _room(node: NodeFacts, workers: Sequence[WorkerShape]) -> int:
-    return max(1, node.cpus // sum(worker.threads for worker in workers))
+    return max(1, node.cpus // (sum(worker.threads for worker in workers) or 1))
 
 
 def _exported(node: NodeFacts, name: str) -> int | None:

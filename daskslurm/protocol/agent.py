@@ -15,6 +15,7 @@ class TryNetwork(Message, kind="probe"):
     """Open a second link to the head, at this address."""
 
     address: str
+    cluster_address: str = ""  # in a job that joins: also reach the cluster's head there
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Disown(Message, kind="disown"):
 @dataclass(frozen=True)
 class Stop(Message, kind="stop"):
     why: str = ""  # for the job log
+    gently: bool = True  # not if the scheduler is gone: workers would only wait for it
 
 
 # Agent to head

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from daskslurm.protocol.message import Message
+from daskslurm.rundir.records import JobRow, Scaling, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,19 @@ class LauncherHello(Hello, kind="launcher"):
     pass
 
 
+@dataclass(frozen=True, kw_only=True)
+class JobHello(Hello, kind="job"):
+    """From the head of a job that joins."""
+
+    job: str
+    cluster: str  # Slurm's
+    directory: str  # of its run, which no other has
+    hosts: tuple[str, ...]
+    group: str
+    resources: tuple[str, ...]
+    order: int = 0
+
+
 class Ping(Hello, kind="ping"):
     """Visitor to head: are you there?"""
 
@@ -42,6 +56,29 @@ class Status(Hello, kind="status"):
 
 class Down(Hello, kind="down"):
     """Visitor to head: stop the cluster."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Hello, kind="scale"):
+    """Visitor to head: give a group this size."""
+
+    scaling: Scaling
+
+
+class ListJobs(Hello, kind="jobs"):
+    """Visitor to head: which jobs and groups are there? Unlike `Status`, it does not wait for the scheduler."""
+
+
+@dataclass(frozen=True)
+class GroupRow:
+    name: str
+    size: Size | None
+    nodes: int  # that run
+    workers: int
+    wanted_nodes: int  # with those that wait or join
+    note: str = ""  # why it is not the size that was asked for
+    paused: bool = False  # after failures
+    held: bool = False  # by a limit of the site's
 
 
 @dataclass(frozen=True)
@@ -62,3 +99,6 @@ class Answer(Message, kind="answer"):
     lost: dict[str, str] = field(default_factory=dict)  # node -> cause
     usage: dict[str, Any] | None = None  # as in summary.json, so far
     stopping: bool = False
+    jobs: tuple[JobRow, ...] = ()  # the live ones, the first job first
+    groups: tuple[GroupRow, ...] = ()
+    warnings: tuple[str, ...] = ()  # of the jobs that have joined

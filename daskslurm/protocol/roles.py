@@ -1,9 +1,10 @@
 """Messages of the two roles that an agent starts: the scheduler, and the process that holds the nannies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from daskslurm.plan.findings import Finding, Measurement, Probe
+from daskslurm.plan.scaling import JobLoad, Need
 from daskslurm.protocol.hellos import Load
 from daskslurm.protocol.message import Message
 
@@ -41,6 +42,8 @@ class Death:
 @dataclass(frozen=True)
 class Verify(ToScheduler, kind="verify"):
     probes: tuple[Probe, ...]
+    job: str = ""  # one that joins
+    outward: tuple[Probe, ...] = ()  # of these, the scheduler picks the peers among the other jobs' workers
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,58 @@ class ReportLoad(ToScheduler, kind="report-load"):
     question: int
 
 
+@dataclass(frozen=True)
+class Elastic(ToScheduler, kind="elastic"):
+    """Other jobs are to come. From now on, send `Demand`."""
+
+    group: str  # the first job's
+    cuda: bool  # its workers are dask-cuda's
+
+
+@dataclass(frozen=True)
+class Admit(ToScheduler, kind="admit"):
+    """Give the job's workers tasks. It also calls a drain off."""
+
+    job: str
+
+
+@dataclass(frozen=True)
+class Drain(ToScheduler, kind="drain"):
+    """Leads to `Drained`. A later one for the same job takes its place."""
+
+    job: str
+    number: int
+    forced: bool  # or else the job stays if it cannot hand everything over
+    seconds: float | None = None
+    at_time_limit: bool = False
+
+
+@dataclass(frozen=True)
+class DropJob(ToScheduler, kind="drop-job"):
+    job: str
+
+
+@dataclass(frozen=True)
+class FailWaiting(ToScheduler, kind="fail-waiting"):
+    """No worker will come for the tasks that need these resources."""
+
+    resources: tuple[str, ...]
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class WarnClients(ToScheduler, kind="warn-clients"):
+    line: str
+
+
+@dataclass(frozen=True)
+class KeepOpen(ToScheduler, kind="keep-open"):
+    """Stop or restart the clock of the idle time-out."""
+
+    value: bool
+
+
 # Head to nannies
 
 
@@ -86,11 +141,30 @@ class Listening(ToHead, kind="listening"):
     dashboard_port: int
     dashboard_path: str
     dashboard_tls: bool = False
+    addresses: dict[str, str] = field(default_factory=dict)  # for workers, by each address that it listens on
 
 
 @dataclass(frozen=True)
 class Verified(ToHead, kind="verified"):
     findings: tuple[Finding, ...]
+    job: str = ""
+    outward: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Demand(ToHead, kind="demand"):
+    """Sent when it changes."""
+
+    needs: tuple[Need, ...] = ()
+    jobs: dict[str, JobLoad] = field(default_factory=dict)  # the first job's is under ""
+
+
+@dataclass(frozen=True)
+class Drained(ToHead, kind="drained"):
+    job: str
+    number: int
+    obstacle: str = ""  # why it stays, and takes tasks again
+    loss: str = ""  # what there was no time or room for
 
 
 @dataclass(frozen=True)

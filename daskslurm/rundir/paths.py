@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir import store
-from daskslurm.rundir.records import Outcome, Pointer, Record, Request, Submission
+from daskslurm.rundir.records import Jobs, Outcome, Pointer, Record, Request, Submission
 
 T = TypeVar("T", bound=Record)
 
@@ -20,6 +20,8 @@ HOME_VARIABLE = "DASKSLURM_HOME"
 RUN_VARIABLE = "DASKSLURM_RUN"
 # The command's own copy of the ending flag, on its node's disk, where a stall of the home does not hold it up.
 ENDING_VARIABLE = "DASKSLURM_ENDING"
+# In a job that a cluster has submitted: the order's number, a colon, and the file with its group's settings.
+ORDER_VARIABLE = "DASKSLURM_ORDER"
 LOCAL = "_local"  # in place of a Slurm cluster's name
 KEEP_DAYS = 30
 _JOB = re.compile(r"\d+|local-[\w.-]+")
@@ -77,6 +79,13 @@ class RunDirectory(_Directory):
         """In place of a job log, for a cluster that Python has started in an allocation or on this machine."""
         return self.path / "launcher.out"
 
+    def group_file(self, digest: str) -> Path:
+        return self.path / f"group-{digest}.json"
+
+    def job_output(self, job: str) -> Path:
+        """The job log of one that this cluster has submitted."""
+        return self.path / f"job-{job}.out"
+
     def reserve_space(self) -> None:
         """For the two last records, so that they can be written after the disk has filled."""
         for path in (self.path / Outcome.FILE, self.summary_file):
@@ -92,6 +101,13 @@ class RunDirectory(_Directory):
     def logs(self) -> dict[str, Path]:
         names = sorted(name for name in store.listing(self.path) if name.endswith(".log"))
         return {name.removesuffix(".log"): self.path / name for name in names}
+
+    def all_logs(self) -> dict[str, Path]:
+        """With those of the jobs that have joined, as NODE@JOB."""
+        logs = self.logs()
+        for job in (job for job in (self.read(Jobs) or Jobs()).jobs if job.run):
+            logs |= {f"{node}@{job.job}": path for node, path in RunDirectory(Path(job.run)).logs().items()}
+        return logs
 
     def read_summary(self) -> dict[str, Any] | None:
         return store.read_record(self.summary_file)

@@ -31,6 +31,46 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True)
+class Size:
+    """What a group is to have: a fixed number, or with `idle_after` a range in which it follows the work."""
+
+    minimum: int
+    maximum: int | None  # None is no limit
+    in_workers: bool = False  # or else in nodes
+    idle_after: float | None = None
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A wish for one group's size."""
+
+    size: Size
+    group: str | None = None  # None is the first job's
+    settings: dict[str, Any] = field(default_factory=dict)  # of its jobs
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where the head listens."""
+
+    FILE: ClassVar[str] = "contact.json"
+
+    node: str
+    addresses: tuple[str, ...]
+    port: int
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The cluster that a job joins."""
+
+    job: str
+    run: str  # the path of its directory
+    contact: Contact
+    order: int = 0  # the number under which the cluster submitted this job, if it did
+
+
+@dataclass(frozen=True)
 class Request:
     """What was asked for, as resolved where `up` was typed."""
 
@@ -61,17 +101,53 @@ class Request:
     notebook_memory: dict[str, int] = field(default_factory=dict)  # what the caller of Cluster() holds, by its node
     link_template: str = ""  # distributed.dashboard.link
     marks_printed: bool = False  # in the nodes' logs
+    group: str = ""  # empty in a release whose clusters cannot be joined
+    joins: Membership | None = None
+    scaling: tuple[Scaling, ...] = ()  # from the start
+
+
+class JobState(StrEnum):
+    """Of one job of a cluster. The values are stored, and also shown."""
+
+    SUBMITTING = "submitting"
+    QUEUED = "queued"
+    JOINING = "joining"
+    RUNNING = "running"
+    DRAINING = "draining"
+    ENDED = "ended"
+    FAILED = "failed"
 
 
 @dataclass(frozen=True)
-class Contact:
-    """Where the head listens."""
+class JobRow:
+    job: str
+    group: str
+    state: str
+    nodes: int
+    hosts: tuple[str, ...] = ()
+    workers: int = 0
+    reason: str = ""  # why it waits, drains or has ended
+    seconds: float = 0  # for which it has held its nodes
+    seconds_left: float | None = None
+    cluster: str = ""  # Slurm's
+    run: str = ""  # the path of its directory
 
-    FILE: ClassVar[str] = "contact.json"
 
-    node: str
-    addresses: tuple[str, ...]
-    port: int
+@dataclass(frozen=True)
+class Jobs:
+    """Every job that has joined a cluster."""
+
+    FILE: ClassVar[str] = "jobs.json"
+
+    jobs: tuple[JobRow, ...] = ()
+
+
+@dataclass(frozen=True)
+class GroupSettings:
+    """For the jobs that a cluster submits. Some values are too secret for a batch script's command line."""
+
+    group: str
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,21 @@ def _shell_text(value: object) -> str:
     return value.replace("\r\n", "\n")
 
 
+def node_range(value: object) -> tuple[str, int, int]:
+    """The group, if one is named, and the least and the most nodes."""
+    if not isinstance(value, str):  # YAML takes 1:16 for 76
+        raise ValueError('write it as text, in quotes: "1:16"')
+    if not (match := re.fullmatch(r"\s*(?:([^=\s][^=]*?)\s*=\s*)?([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", value)):
+        raise ValueError("write the least and the most nodes as 1:16, or for a group as gpu=0:4")
+    if int(match[2]) > int(match[3]):
+        raise ValueError(f"put the least first, as in {match[3]}:{match[2]}")
+    return match[1] or "", int(match[2]), int(match[3])
+
+
+def _range(value: object) -> str:
+    return "{}={}:{}".format(*node_range(value)).removeprefix("=")
+
+
 def _several(metavar: str, parse: Callable[[Any], str]) -> Kind:
     def parse_all(value: object) -> tuple[str, ...]:
         return tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
@@ -274,6 +289,8 @@ DURATION = Kind("DURATION", _duration)
 TIMEOUT = Kind("DURATION", _timeout)
 TIMEOUT_OR_NONE = Kind("DURATION", _timeout_or_none)
 TEXT = Kind("TEXT", _line)
+JOB = Kind("JOB", lambda value: _line(value).strip())
+RANGES = _several("[GROUP=]MIN:MAX", _range)
 NAME = Kind("NAME", _cluster_name)
 PATH = Kind("PATH", _path)
 COMMAND_LINE = Kind("COMMAND", _command_line)

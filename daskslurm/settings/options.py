@@ -40,7 +40,7 @@ class Settings:
         kinds.choice("auto", "cpu", "gpu", "gpu-plain"),
         "Kind of worker: gpu is dask-cuda's, and gpu-plain an ordinary one per GPU; auto is gpu if the job has any.",
     )
-    workers_per_node: int | None = _option(None, kinds.whole(1), "Workers on each node.", "from its share")
+    workers_per_node: int | None = _option(None, kinds.whole(0), "Workers on each node; with 0, the first job holds only the scheduler and the command.", "from its share")
     threads_per_worker: int | None = _option(None, kinds.whole(1), "Threads of a worker.", "from its share")
     memory_limit: float | None = _option(
         None, kinds.MEMORY_LIMIT, "Memory of a worker; 0 is no limit.", "from its share"
@@ -76,6 +76,12 @@ class Settings:
         120, kinds.DURATION, "Warn the command this long before the time limit; at most half the job.", "2m"
     )
     max_requeues: int = _option(0, kinds.whole(0), "Requeue this often when the command exits 99.", "0")
+    join: str | None = _option(None, kinds.JOB, "Add this allocation's nodes to that cluster, as workers.")
+    adapt: tuple[str, ...] = _option((), kinds.RANGES, "Follow the work with this many nodes, in further jobs.")
+    idle_after: float = _option(120, kinds.DURATION, "With --adapt, keep an idle job this long.", "2m")
+    scheduler: str = _option(
+        "job", kinds.choice("job", "here"), "Where the scheduler runs; with here, jobs hold only workers."
+    )
     preload: tuple[str, ...] = _option(
         (), kinds.MODULES, "Module to import once per node, or .py file; workers call its dask_setup."
     )
@@ -139,6 +145,16 @@ class Settings:
     setup: tuple[str, ...] = _option(
         (), kinds.SHELL_LINES, "Shell line to run first in the job, such as `module load ucx`.", verb="submit"
     )
+
+    @property
+    def outside_slurm(self) -> bool:
+        """The head runs on the host where it was started, in no job of its own."""
+        return self.local or self.scheduler == "here"
+
+    @property
+    def has_workers(self) -> bool:
+        """On the head's own nodes."""
+        return self.workers_per_node != 0 and self.scheduler != "here"
 
 
 OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in dataclasses.fields(Settings)}

@@ -24,6 +24,24 @@ def resolve(
     given: Mapping[str, Any], environ: Mapping[str, str] = os.environ, origin: str = "the command line"
 ) -> Settings:
     """`given` beats variables, then the preset, `--config`, Dask's files and the defaults."""
+    below, above, dask_config = _sources(given, environ, origin)
+    if name := _merge(below + above).get("preset"):
+        below += _preset(name, below)[1]
+    settings = Settings(**_merge(below + above))
+    _check_sizes(settings)
+    return _reconcile(_corrected(settings, dask_config), dask_config | settings.set)
+
+
+def preset(name: str, config: str | None) -> tuple[str, dict[str, Any]]:
+    """A preset's name as its file spells it, and the values that it sets."""
+    label, found = _preset(name, _sources({"config": config}, os.environ, "--config")[0])
+    return label, _merge(found)
+
+
+def _sources(
+    given: Mapping[str, Any], environ: Mapping[str, str], origin: str
+) -> tuple[list[Source], list[Source], dict[str, Any]]:
+    """Those below a preset, those above it, and the config that Dask will read by itself."""
     files = list(sources.dask_files(environ))
     above = [*sources.variables(environ), Source(origin, given, {})]
     explicit: list[Source] = []
@@ -35,13 +53,7 @@ def resolve(
                 cause = f"{awkward[0]} in {text.path(place)} holds a date or a key that is no text"
                 raise UsageError(cause, "put it in quotes, or unset DASK_CONFIG")
             explicit.append(Source(text.path(place), {"env": {"DASK_CONFIG": str(place)}}, {}))
-    below = files + explicit
-    if name := _merge(below + above).get("preset"):
-        below += _preset(name, below)
-    settings = Settings(**_merge(below + above))
-    _check_sizes(settings)
-    dask_config = {key: value for source in files + above for key, value in source.dasks.items()}
-    return _reconcile(_corrected(settings, dask_config), dask_config | settings.set)
+    return files + explicit, above, {key: value for source in files + above for key, value in source.dasks.items()}
 
 
 def _corrected(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
@@ -93,18 +105,20 @@ def _check_dasks_keys(file: Source) -> None:
         print(f"daskslurm: warning: {slip}", file=sys.stderr)
 
 
-def _preset(name: str, files: list[Source]) -> list[Source]:
+def _preset(name: str, files: list[Source]) -> tuple[str, list[Source]]:
     known: dict[str, list[Source]] = {}
+    labels = {}
     for file in files:
         presets = file.ours.get("presets") or {}
         if not isinstance(presets, dict) or not all(isinstance(one, dict) for one in presets.values()):
             raise UsageError(f"`presets` in {file.name} is malformed", "give each name `key: value` lines")
         for label, values in presets.items():
+            labels[key(_name(label))] = str(label)
             known.setdefault(key(_name(label)), []).append(Source(f"preset {label} in {file.name}", values, {}))
     if key(_name(name)) not in known:
         fix = f"the nearest is {text.nearest(name, known)!r}" if known else "define it under daskslurm.presets"
         raise UsageError(f"unknown preset {name!r}", fix)
-    return known[key(_name(name))]
+    return labels[key(_name(name))], known[key(_name(name))]
 
 
 def _name(spelling: object) -> str:
@@ -143,12 +157,21 @@ def _merge(weakest_first: list[Source]) -> dict[str, Any]:
     return merged
 
 
+def _check_scaling(settings: Settings) -> None:
+    if settings.local and (settings.scheduler == "here" or settings.join or settings.adapt):
+        raise UsageError("a local cluster has no other jobs", "leave out local; scheduler here runs on this host too")
+    if settings.workers_per_node == 0 and (settings.outside_slurm or settings.join):
+        cause = "workers-per-node is 0, so there would be no worker anywhere"
+        raise UsageError(cause, "use 0 only for a first job that others will join")
+
+
 def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
     """Check the settings against each other, and take over what Dask's own config says of our business."""
     config = {sources.canonical(name): value for name, value in dask_config.items()}
     if settings.mode == "nvlink" and settings.device in ("cpu", "gpu-plain"):
         cause = f"mode nvlink needs dask-cuda's GPU workers, but device is {settings.device}"
         raise UsageError(cause, "use --mode tcp or --device auto")
+    _check_scaling(settings)
     if settings.security == "tls":
         if settings.mode not in ("auto", "tcp"):
             cause = f"security tls cannot be used in mode {settings.mode}: UCX would ignore it"

@@ -3,9 +3,9 @@
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from daskslurm.errors import DaskSlurmError
 from daskslurm.slurm import clusters, commands, task
@@ -14,6 +14,10 @@ SUSPENDED = ("SUSPENDED", "STOPPED")
 _NO_LIMIT = ("UNLIMITED", "Partition_Limit")
 # Slurm shows these in place of RUNNING, for as long as a signal or a change of size is on its way to the nodes.
 _STILL_RUNNING = ("SIGNALING", "RESIZING")
+_ASKED = (
+    *("Account", "QOS", "Features", "Reservation", "OverSubscribe", "NumCPUs", "NumNodes"),
+    *("MinMemoryNode", "MinMemoryCPU", "MemPerTres", "TresPerNode", "TresPerJob", "TresPerTask"),
+)
 # gpu:2(IDX:0-1) or gpu:a100=2; for GPUs with no device files, gpu(CNT:2) or gpu:a100(CNT:2).
 _GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?(?:[:=]|\(CNT:)(\d+)(?!\(CNT)(?=[(),]|$)")
 
@@ -47,6 +51,7 @@ class Job:
     gpus: tuple[int, ...] = ()  # in each component
     threads_per_core: int | None = None  # if the job has asked for fewer than there are
     cluster: str = ""  # if one was named
+    asked: dict[str, str] = field(default_factory=dict)  # more of scontrol's fields, where they are set
 
     @property
     def holds_nodes(self) -> bool:
@@ -128,6 +133,7 @@ def parse(job_id: str, shown: str) -> Job | None:
         partition=_find(r"\sPartition=(\S+)", first),
         gpus=tuple(map(_total_gpus, blocks, components)),
         threads_per_core=int(_find(r"ReqB:S:C:T=\S+:(\d+)\s", first) or 0) or None,
+        asked={name: value for name in _ASKED if (value := _find(rf"\s{name}=(\S+)", first)) not in ("", "(null)")},
     )
 
 
@@ -206,6 +212,10 @@ def batch_script(job: str) -> str:
 
 def cancel(job: str) -> None:
     commands.ask(["scancel", *clusters.address(job)])
+
+
+def cancel_all(cluster: str, jobs: Sequence[str]) -> None:
+    commands.ask(["scancel", "--quiet", *clusters.options(cluster), *jobs])
 
 
 def requeue(job: str) -> None:
