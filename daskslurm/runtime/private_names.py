@@ -33,6 +33,10 @@ class Use(Enum):
         "distributed.nanny:Nanny._on_worker_exit_sync",
         "distributed.worker_memory:NannyMemoryManager.__init__#_last_terminated_pid",
     )
+    SHUFFLES = (
+        "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin._calculate_worker_for#worker_restrictions",
+        "distributed.shuffle._core:barrier_key",
+    )
     AUTHENTICATION = (
         "distributed.comm.tcp:TCPListener._prepare_stream",
         "distributed.comm.tcp:TCPBackend._connector_class",

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import distributed
+from distributed.core import Status
+from distributed.scheduler import KilledWorker, TaskState, WorkerState
 
 from daskslurm import text
 from daskslurm.process import uptime
@@ -13,6 +15,9 @@ from daskslurm.process.background import in_time
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.roles import Death, Fate, Warn, WorkerRestarted
 from daskslurm.runtime import import_paths
+from daskslurm.runtime.drain import Drains
+from daskslurm.runtime.failing import fail_task
+from daskslurm.runtime.members import Members, job_of
 
 # Over UCX a worker would serialise a GPU object to device memory, which a client's TCP comm cannot send.
 _HOST_SERIALIZERS = ["dask", "pickle", "error"]
@@ -27,8 +32,10 @@ def _on_host(serializers: Any) -> list[str]:
 class Scheduler(distributed.Scheduler):
     """Dask shows a server's class name as its type, so ours keep the names of its own."""
 
-    def __init__(self, tell_head: Callable[[Message], None], paths: Sequence[str], **options: Any) -> None:
+    def __init__(self, tell_head: Callable[[Message], None], paths: Sequence[str], patience: float, **options: Any) -> None:
         super().__init__(**options)
+        self.members = Members(self)
+        self.drains = Drains(self, self.members, patience)
         self.tasks_run = self.clients_seen = 0
         self.on_client: Callable[[], None] = lambda: None
         self.forked_modules: Sequence[str] = ()  # every new worker gets them as they were first imported
@@ -38,11 +45,14 @@ class Scheduler(distributed.Scheduler):
         self._tell_head = tell_head
         self._paused = uptime.paused()
         self._leaving: set[str] = set()
-        self._last_tasks: dict[object, list[str]] = {}  # by the name of a worker that is gone
+        self._last_tasks: dict[object, list[TaskState]] = {}  # by the name of a worker that is gone
+        self._uncounted: dict[object, WorkerState] = {}  # of those, the ones whose whole job may be gone
+        self._died_alone: set[str] = set()
         self._tasks_given_up = 0
         self.handlers["daskslurm_expect_exit"] = self._expect_exit
         self.handlers["daskslurm_suspects"] = self._suspects
         self.add_plugin(_Silences(self, tell_head))
+        self.add_plugin(self.members)
 
     async def add_client(self, comm: Any, client: str, *args: Any, **kwargs: Any) -> None:
         """Returns when the client leaves."""
@@ -97,24 +107,58 @@ class Scheduler(distributed.Scheduler):
     def _suspects(self, name: str) -> list[str]:
         """The tasks that a worker's death counts against."""
         if (address := self.aliases.get(name)) in self.workers:  # its nanny was quicker than its connection
+            self._died_alone.add(address)
             return sorted(str(task.key) for task in self.workers[address].processing)
-        return self._last_tasks.pop(name, [])
+        tasks = self._last_tasks.pop(name, [])
+        if worker := self._uncounted.pop(name, None):
+            for task in tasks:
+                task.suspicious += 1
+                if task.suspicious > self.allowed_failures:
+                    self._name_task(str(task.key), task.suspicious)
+                    fail_task(self, task, KilledWorker(task.key, worker, self.allowed_failures))
+        return sorted(str(task.key) for task in tasks)
 
     async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
         expected = expected or address in self._leaving
         self._leaving.discard(address)
         if worker := self.workers.get(address):
             tasks = [] if expected else list(worker.processing)
-            self._last_tasks[worker.name] = sorted(str(task.key) for task in tasks)
-            for task in tasks:
+            self._last_tasks.pop(worker.name, None)
+            if tasks:
+                self._last_tasks[worker.name] = tasks
+            alone = address in self._died_alone or stimulus_id.startswith("check-worker-ttl")
+            if tasks and job_of(worker) and not alone:  # it counts once its nanny shows that the job lives
+                self._uncounted[worker.name], expected = worker.clean(), True
+            for task in () if expected else tasks:
                 if task.suspicious >= self.allowed_failures:
                     self._name_task(str(task.key), task.suspicious + 1)
+        self._died_alone.discard(address)
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
 
     def _name_task(self, key: str, deaths: int) -> None:
         self._tasks_given_up += 1
         if self._tasks_given_up <= _MOST_TASKS_NAMED:
             self._tell_head(Warn(f"task {key} fails with KilledWorker: {text.count(deaths, 'worker')} died with it"))
+
+    def handle_worker_status_change(self, status: str | Status, worker: str | WorkerState, stimulus_id: str) -> None:
+        if state := self.workers.get(worker) if isinstance(worker, str) else worker:
+            own = Status[status] if isinstance(status, str) else status
+            super().handle_worker_status_change(self.members.shown_status(state, own), state, stimulus_id)
+
+    def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
+        return super().decide_worker_non_rootish(ts) or self.members.draining_home(ts)
+
+    async def scatter(self, data: Any, workers: Any, client: str, broadcast: bool = False, timeout: float = 2) -> Any:
+        self.drains.scatters += 1
+        try:
+            return await super().scatter(data, workers, client, broadcast, timeout)
+        except TimeoutError:
+            if not self.members.first or self.running:
+                raise
+            cause = f"no worker has come within {text.duration(timeout)} to take the data"
+            raise TimeoutError(f"{cause}; pass scatter a longer timeout, or call wait_for_workers first") from None
+        finally:
+            self.drains.scatters -= 1
 
     def _discount_pause(self) -> None:
         """While the job is suspended, no worker is silent and no cluster is idle."""

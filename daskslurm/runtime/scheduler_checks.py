@@ -1,22 +1,24 @@
 """The scheduler's side of the checks before "ready", and of `doctor`'s measurements."""
 
 import asyncio
+import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-import distributed
 
 from daskslurm import codec
 from daskslurm.plan.findings import Finding, Measurement, Probe
+from daskslurm.runtime.scheduler import Scheduler
 from daskslurm.runtime.worker_checks import describe
 
 _BANDWIDTH_SECONDS = 1.0
 # A worker's own deadline comes first, since it can say which peer was silent.
 _GRACE = 5.0
+_MOST_PEERS = 2
 
 
 class Checks:
-    def __init__(self, scheduler: distributed.Scheduler, patience: float) -> None:
+    def __init__(self, scheduler: Scheduler, patience: float) -> None:
         self._scheduler = scheduler
         self._patience = patience
 
@@ -27,6 +29,26 @@ class Checks:
             moved = await asyncio.gather(*map(self._probe_device, probes))
             findings = [first | second for first, second in zip(findings, moved, strict=True)]
         return tuple(codec.load(Finding, one) for one in findings)
+
+    async def verify_outward(self, probes: Sequence[Probe]) -> tuple[Finding, ...]:
+        """Nothing for a worker that finds no other job to call."""
+        return tuple(finding for finding in await asyncio.gather(*map(self._call_outward, probes)) if finding)
+
+    async def _call_outward(self, probe: Probe) -> Finding | None:
+        """A peer may be busy or leaving, so a second one is tried."""
+        scheduler, finding, is_cuda = self._scheduler, None, self._scheduler.members.is_cuda
+        if not (caller := scheduler.workers.get(scheduler.aliases.get(probe.worker, ""))):
+            return Finding(probe.worker, silent="it is gone")
+        peers = random.sample(list(scheduler.running), len(scheduler.running))
+        peers.sort(key=lambda one: (one.host == caller.host, is_cuda(one) != probe.cuda, bool(one.processing)))
+        for peer in [one for one in peers if one.name in scheduler.aliases and isinstance(one.name, str)][:_MOST_PEERS]:
+            gpu_peers = (str(peer.name),) if probe.cuda and is_cuda(peer) else ()
+            (found,) = await self.verify([replace(probe, peer=str(peer.name), gpu_peers=gpu_peers)])
+            if peer.address in scheduler.workers:
+                finding = replace(found, same_host=peer.host == caller.host)
+                if not (found.silent or found.unreachable or found.device_error):
+                    break
+        return finding
 
     async def measure(self, links: Sequence[Measurement]) -> tuple[Measurement, ...]:
         """One link at a time: together they would share cables, and a slow one would slow its neighbour."""

@@ -17,6 +17,7 @@ from daskslurm.protocol.link import Link
 from daskslurm.protocol.message import Beat, Message
 from daskslurm.protocol.session import BEATS
 from daskslurm.runtime import dashboard, keywords
+from daskslurm.runtime.elastic import Elasticity
 from daskslurm.runtime.scheduler import Scheduler
 from daskslurm.runtime.scheduler_checks import Checks
 from daskslurm.runtime.spec import SCHEDULER, Spec
@@ -34,6 +35,8 @@ class Service:
         self._spec = spec
         self._agent = agent
         self._checks = Checks(scheduler, spec.patience)
+        self._elasticity = Elasticity(scheduler, agent.send)
+        self._idle_timeout: float | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
         self._most_on_disk = 0
@@ -54,14 +57,19 @@ class Service:
     async def handle(self, message: Message) -> None:
         scheduler = self._scheduler
         match message:
-            case roles.Verify(probes):
-                self._agent.send(roles.Verified(await self._checks.verify(probes)))
+            case roles.Verify(probes, job, outward):
+                findings = await self._checks.verify(probes)
+                sound = not any(one.silent or one.unreachable or one.gpu_error for one in findings)
+                self._agent.send(roles.Verified(findings, job, await self._checks.verify_outward(outward if sound else ())))
             case roles.Measure(links):
                 self._agent.send(roles.Measured(await self._checks.measure(links)))
             case roles.Serve(may_idle_out, idle_timeout, grace):
                 if may_idle_out:
-                    scheduler.idle_since, scheduler.idle_timeout = None, idle_timeout or self._dasks_idle_timeout
+                    self._idle_timeout = idle_timeout or self._dasks_idle_timeout
+                    scheduler.idle_since, scheduler.idle_timeout = None, self._idle_timeout
                 await self._watch(grace)
+            case roles.KeepOpen(value):
+                scheduler.idle_since, scheduler.idle_timeout = None, None if value else self._idle_timeout
             case roles.DropWorkers(names):
                 for address in [scheduler.aliases[name] for name in names if name in scheduler.aliases]:
                     await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)
@@ -71,6 +79,8 @@ class Service:
                 load = Load(len(workers), used, sum(worker.memory_limit or 0 for worker in workers))
                 self.report_usage()
                 self._agent.send(roles.LoadReported(question, load))
+            case _:
+                await self._elasticity.handle(message)
 
     async def _watch(self, grace: float) -> None:
         scheduler, was_starving, was_idling = self._scheduler, False, False
@@ -137,7 +147,7 @@ class Service:
 
 async def serve(spec: Spec, agent: Link, security: Security) -> None:
     keywords.check("--scheduler-option", spec.children[SCHEDULER].options, Scheduler)
-    hosts = list(dict.fromkeys([spec.shared.published_address, spec.node.address]))
+    hosts = list(dict.fromkeys([spec.shared.published_address, spec.node.address, *spec.node.other_addresses]))
     options: dict[str, Any] = {"port": 0, "dashboard_address": f"{hosts[0]}:0"} | spec.children[SCHEDULER].options
     options |= {"host": hosts, "protocol": [spec.shared.protocol] * len(hosts), "security": security}
     if not isinstance(options["port"], list):
@@ -146,7 +156,7 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     if spec.token:  # workers then have no pages to pass on, and that route would import all of Jupyter's server
         routes = dask.config.get(_ROUTES)
         dask.config.set({_ROUTES: [route for route in routes if route != "distributed.http.proxy"]})
-    scheduler = Scheduler(agent.send, spec.import_paths, dashboard=False, **options)
+    scheduler = Scheduler(agent.send, spec.import_paths, spec.patience, dashboard=False, **options)
     if spec.shared.fork:
         scheduler.forked_modules = [name for name in spec.shared.preload if not name.endswith(".py")]
     scheduler.preloads = StrictPreloads(scheduler.preloads)
@@ -154,10 +164,12 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     dashboard.install(scheduler, spec.token, prefix, pages)
     service = Service(scheduler, spec, agent)
     await scheduler
+    addresses = {host: one.contact_address for host, one in zip(hosts, scheduler.listeners, strict=True)}
     listening = roles.Listening(
         id=scheduler.id,
         address=scheduler.listeners[0].contact_address,
-        fast_address=scheduler.listeners[-1].contact_address,
+        fast_address=addresses[spec.node.address],
+        addresses=addresses,
         dashboard_port=scheduler.service_ports["dashboard"],
         dashboard_path=f"/{prefix.strip('/')}/status".replace("//", "/"),
         dashboard_tls=bool(scheduler.http_server.ssl_options),

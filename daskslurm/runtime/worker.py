@@ -4,13 +4,16 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import distributed
+from dask.typing import Key
 from distributed.preloading import process_preloads
+from distributed.worker_state_machine import FreeKeysEvent
 
 from daskslurm.runtime import mig
 from daskslurm.runtime.strict import StrictPreloads
@@ -25,7 +28,7 @@ def _has_setup(module: object) -> bool:
 
 class Worker(distributed.Worker):
     def __init__(
-        self, *args: Any, serve_http: bool, imports: Sequence[str], cpus: Sequence[int] = (), **kwargs: Any
+        self, *args: Any, serve_http: bool, imports: Sequence[str], cpus: Sequence[int] = (), membership: Mapping[str, Any] = {}, **kwargs: Any
     ) -> None:
         if cpus:  # before any thread, pool or CUDA context exists
             os.sched_setaffinity(0, cpus)
@@ -44,6 +47,23 @@ class Worker(distributed.Worker):
         self.preloads = StrictPreloads([*self.preloads, *process_preloads(self, unseen, [[] for _ in unseen])])
         self._serve_http = serve_http
         self.handlers.update(Checks(self).handlers())
+        self.handlers["daskslurm_set_resources"] = lambda resources: self.set_resources(**resources)
+        self.stream_handlers["daskslurm-give-back"] = self._give_back
+        self._membership = membership
+        if group := membership.get("group"):
+            self.state.total_resources.setdefault(group, self.state.nthreads)
+            self.state.available_resources.setdefault(group, self.state.nthreads)
+
+    async def get_startup_information(self) -> dict[str, Any]:
+        return {**await super().get_startup_information(), **self._membership}
+
+    def _give_back(self, keys: Sequence[Key]) -> None:
+        """Those of these tasks that have not started, as its job is leaving."""
+        stimulus, tasks = f"daskslurm-give-back-{time.time()}", self.state.tasks
+        unstarted = [key for key in keys if key in tasks and tasks[key].state in ("waiting", "ready", "constrained")]
+        self.handle_stimulus(FreeKeysEvent(keys=unstarted, stimulus_id=stimulus))
+        for key in unstarted:
+            self.batched_send({"op": "reschedule", "key": key, "stimulus_id": stimulus})
 
     def start_http_server(self, routes: Any, dashboard_address: Any, *args: Any, **kwargs: Any) -> None:
         if self._serve_http:

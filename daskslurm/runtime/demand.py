@@ -1,0 +1,56 @@
+"""What the scheduler's tasks need, and what each job holds."""
+
+import itertools
+import math
+from collections import Counter
+
+import dask
+import distributed
+from dask.utils import parse_timedelta
+from distributed.scheduler import TaskState, WorkerState
+
+from daskslurm.plan.scaling import JobLoad, Need
+from daskslurm.protocol.roles import Demand
+from daskslurm.runtime.members import Members, is_pinned
+
+_SAMPLE = 200
+
+
+def resources_of(task: TaskState) -> tuple[str, ...]:
+    return tuple(sorted(task.resource_restrictions or ()))
+
+
+def measure(scheduler: distributed.Scheduler, members: Members, scatter_waits: bool) -> Demand:
+    target = parse_timedelta(dask.config.get("distributed.adaptive.target-duration")) or 1
+    threads: dict[tuple[str, ...], float] = Counter()
+
+    def count(task: TaskState, times: float = 1) -> None:
+        """A task can use one thread at most, however long it is."""
+        prefix = task.prefix
+        seconds = prefix.duration_average
+        if seconds < 0:
+            seconds = max(2 * prefix.max_exec_time, scheduler.UNKNOWN_TASK_DURATION)
+        threads[resources_of(task)] += times * min(1, seconds / target)
+
+    unrunnable = [task for task in scheduler.unrunnable if not is_pinned(task)]
+    stuck = set(map(resources_of, unrunnable))
+    if (scheduler.queued or scatter_waits) and not scheduler.running:
+        stuck.add(())
+        threads[()] += 0
+    for task in unrunnable:
+        count(task)
+    sample = list(itertools.islice(scheduler.queued, _SAMPLE))
+    for task in sample:
+        count(task, len(scheduler.queued) / len(sample))
+    for worker in scheduler.workers.values():
+        for task in worker.processing:
+            count(task)
+    needs = tuple(Need(names, max(1, math.ceil(threads[names] - 1e-6)), names in stuck) for names in sorted(threads))
+    return Demand(needs, {job: _load(members, members.of(job)) for job in members.workers})
+
+
+def _load(members: Members, workers: list[WorkerState]) -> JobLoad:
+    held = sum(max(worker.nbytes, bool(worker.has_what)) for worker in workers)
+    coarse = max(0, held.bit_length() - 5)  # or every result would be news
+    some = (task for one in workers if members.is_cuda(one) for task in itertools.islice(one.has_what, _SAMPLE))
+    return JobLoad(any(one.processing for one in workers), held >> coarse << coarse, any(map(members.is_on_gpu, some)))
