@@ -2,13 +2,14 @@
 
 import asyncio
 import html
+import math
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from dask.utils import parse_timedelta
 from distributed import Client, exceptions
@@ -19,15 +20,16 @@ from tornado.ioloop import IOLoop
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, UsageError
-from daskslurm.jobs import lookup, submission, waiting
+from daskslurm.jobs import control, lookup, scaling, sizes, submission, waiting
 from daskslurm.jobs.lease import Lease
 from daskslurm.jobs.order import Obtained, Order, find_only
 from daskslurm.jobs.progress import ProgressLine
 from daskslurm.process.background import in_thread
+from daskslurm.protocol.hellos import ListJobs
 from daskslurm.report import dashboard
 from daskslurm.rundir import log_format
 from daskslurm.rundir.paths import RunDirectory
-from daskslurm.rundir.records import Outcome, Progress, Ready
+from daskslurm.rundir.records import Outcome, Progress, Ready, Size
 from daskslurm.runtime import watch
 from daskslurm.runtime.linked_client import with_link
 from daskslurm.runtime.roster import LinkedInfo, Roster
@@ -36,6 +38,7 @@ from daskslurm.slurm import job as slurm_job
 
 T = TypeVar("T")
 _FIRST_ANSWER = 5.0
+_ASK_HEAD_EVERY = 2.0
 _NOT_CONNECTED = "<Not Connected>"
 
 
@@ -46,16 +49,32 @@ class _Done(NoOpAwaitable):
         """A cell that ends in `close()` shows nothing."""
 
 
+class _Adaptive:
+    """What Dask's widget and its users expect of `adapt`. The adapting itself is done by the cluster's head."""
+
+    def __init__(self, size: Size, hold: Callable[[], None]) -> None:
+        self.minimum, self.maximum = size.minimum, math.inf if size.maximum is None else size.maximum
+        self.periodic_callback = True
+        self._hold = hold
+
+    def stop(self) -> None:
+        """Keep the size that the group has now."""
+        if self.periodic_callback:
+            self._hold()
+
+    def _ipython_display_(self) -> None:
+        """A cell that ends in `adapt()` shows nothing."""
+
+
 class Cluster(DaskCluster):
     """Get a cluster, and wait until it is ready: in a new job, in `allocation`, or with `local=True` on this machine.
 
     Keywords are the options of `daskslurm submit`, with underscores, or dask-jobqueue's names for them. With `name`,
     the live cluster of that name is used if there is one. `shutdown_on_close=False` leaves the cluster running when
     this object is closed or its process ends. `queue_timeout` bounds the whole wait. Unless `idle_timeout` is set,
-    a new job ends after 30 minutes without a task.
+    a new job ends after 30 minutes without a task. With `scheduler="here"`, the scheduler runs on this host, and
+    `nodes` is the size to start with.
     """
-
-    _supports_scaling = False
 
     def __init__(
         self,
@@ -92,7 +111,8 @@ class Cluster(DaskCluster):
         self._watch: watch.Watch | None = None
         self._starting: asyncio.Future[None] | None = None
         self._abandoned = threading.Event()
-        self._is_new = self._makes_widget = False
+        self._is_new = self._makes_widget = self._supports_scaling = False
+        self._adapting: dict[str, _Adaptive] = {}  # by group
         self.job_id = self.scheduler_file = ""
         super().__init__(quiet=quiet, name=order and order.settings.name)
         if not loop:
@@ -114,11 +134,14 @@ class Cluster(DaskCluster):
                 progress.show(f"job {self.job_id}: {state}")
 
             now, ready = obtained.until_ready(self._patience, show)
+            assert now.run
+            if obtained.is_new and self._order and self._order.settings.scheduler == "here":
+                self._wait_for_jobs(obtained, now.run, show)
             show("ready")
         except BaseException:
             self.status = Status.closed
             raise
-        assert now.run
+        self._supports_scaling = not (now.stored_settings() or {}).get("local")
         self._run, self._ready, self.scheduler_file = now.run, ready, ready.scheduler_file
         self._watch = watch.watch(ready.address, now.run, listener=self)
         self._roster = roster = Roster(ready.address, self._callers_loop, self._watch)
@@ -126,6 +149,15 @@ class Cluster(DaskCluster):
         weakref.finalize(self, roster.close).atexit = False
         roster.answered.wait(_FIRST_ANSWER)
         self.status = Status.running
+
+    def _wait_for_jobs(self, obtained: Obtained, run: RunDirectory, show: Callable[[str], None]) -> None:
+        try:
+            for warning in scaling.until_reached(run, self._patience, show):
+                watch.warn(f"daskslurm: {warning}")
+        except BaseException:
+            if obtained.lease.owned or not obtained.name:
+                obtained.lease.release()
+            raise
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._started().__await__()
@@ -212,7 +244,7 @@ class Cluster(DaskCluster):
 
         def read() -> Logs:
             head = self._ready and self._ready.head
-            files = self._run.logs() if self._run else {}
+            files = self._run.all_logs() if self._run else {}
             wanted = {node: path for node, path in files.items() if workers or (scheduler and node == head)}
             return Logs(
                 {node: Log(log_format.unmarked(path.read_text(errors="replace"))) for node, path in wanted.items()}
@@ -242,7 +274,8 @@ class Cluster(DaskCluster):
         if not (self._run and self._roster):
             raise UsageError("the cluster has not started", "await it first")
         planned = (self._run.read(Progress) or Progress("")).expected_workers
-        if wanted > planned and not timeout:
+        ask_at = time.monotonic() + _ASK_HEAD_EVERY
+        if wanted > planned and not timeout and not self._has_groups():
             cause = f"waiting for {wanted} workers, but job {self.job_id} has room for {planned}"
             warnings.warn(f"{cause}; unless you start others yourself, none will come", stacklevel=3)
         began, deadline = time.monotonic(), timeout or self._patience
@@ -257,18 +290,65 @@ class Cluster(DaskCluster):
                 if running >= wanted:
                     return
                 raise _too_few_workers(running, wanted, deadline)
+            if time.monotonic() > ask_at and running < wanted:
+                if answer := control.ask(self._run, ListJobs):
+                    scaling.check_prospects(answer)
+                ask_at = time.monotonic() + _ASK_HEAD_EVERY
             self._roster.hurry()
             if cancelled.wait(0.1):
                 return
         now = lookup.find(self._run.job.full_id)
         raise DaskSlurmError("the cluster is closed", "make a new one") if now.live else waiting.why_gone(now)
 
-    def scale(self, n: int) -> None:
-        if n != len(self.scheduler_info["workers"]):
-            self.adapt()
+    def _has_groups(self) -> bool:
+        return bool(self._run and (answer := control.ask(self._run, ListJobs)) and answer.groups)
 
-    def adapt(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsageError("a cluster keeps the size of its job", "make one with other nodes or workers_per_node")
+    def scale(self, n: int | None = None, *, nodes: int | None = None, group: str | None = None, **others: Any) -> Any:
+        """Keep `n` workers, rounded up to whole jobs, or that many `nodes`. The first job counts, and always stays."""
+        size = sizes.fixed(n, nodes, others)
+        if group or n != len(self.scheduler_info["workers"]) or self._has_groups():
+            self._ask_for(size, group)
+        return _Done() if self.asynchronous else None
+
+    def adapt(  # type: ignore[override]
+        self,
+        minimum: int = 0,
+        maximum: float | None = None,
+        *,
+        minimum_nodes: int | None = None,
+        maximum_nodes: int | None = None,
+        idle_after: float | str | None = None,
+        group: str | None = None,
+        **others: Any,
+    ) -> Any:
+        """Follow the work, within so many workers or nodes. An idle job is kept for `idle_after`."""
+        run = self._started_run()
+        idle_after = scaling.cluster_settings(run).idle_after if idle_after is None else idle_after
+        size = sizes.adaptive((minimum, maximum), (minimum_nodes, maximum_nodes), idle_after, others)
+        name, cluster = self._ask_for(size, group), weakref.proxy(self)
+
+        def hold() -> None:
+            answer = control.ask(run, ListJobs)
+            nodes = next((one.wanted_nodes for one in (answer.groups if answer else ()) if one.name == name), 0)
+            cluster.scale(nodes=nodes, group=group)
+
+        self._adapting[name] = adaptive = _Adaptive(size, hold)
+        self._adaptive = adaptive
+        return adaptive
+
+    def _started_run(self) -> RunDirectory:
+        if not self._run:
+            raise UsageError("the cluster has not started", "await it first")
+        return self._run
+
+    def _ask_for(self, size: Size, group: str | None) -> str:
+        """Returns the group's name."""
+        row, note = scaling.ask_for(self._started_run(), size, group)
+        if earlier := self._adapting.pop(row.name, None):
+            earlier.periodic_callback = False
+        if note:
+            warnings.warn(note, stacklevel=3)
+        return row.name
 
     # Ours
 

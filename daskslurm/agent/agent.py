@@ -61,7 +61,7 @@ class Agent:
         self._interfaces: tuple[str, ...] = ()
         self._before: counters.Reading | None = None
         self._memory = 0
-        self._started = self._failed = self._stopping = False
+        self._started = self._failed = self._stopping = self._gently = False
 
     async def serve(self, head: Session, contact: Contact) -> Parting:
         self._head = head
@@ -70,13 +70,13 @@ class Agent:
         starting: asyncio.Task[None] | None = None
         async for message in head:
             match message:
-                case messages.Stop(why):
+                case messages.Stop(why, gently):
                     if why:
                         job_log.write(f"{self._task.node}: stopping: {why}")
-                    self._parting = Parting.TOLD
+                    self._parting, self._gently = Parting.TOLD, gently
                     break
-                case messages.TryNetwork(address):
-                    self._background.start(self._try_network(address, contact.port))
+                case messages.TryNetwork():
+                    self._background.start(self._try_network(message, contact.port))
                 case messages.Start():
                     starting = self._background.start(self._start(message))
                 case messages.Disown():
@@ -117,22 +117,26 @@ class Agent:
             notebook_memory=request.notebook_memory.get(task.node, 0),
         )
         is_head, thorough = task.node == contact.node, request.purpose is not Purpose.UP
+        peers = (*contact.addresses, *(request.joins.contact.addresses if request.joins else ()))
         found = await in_thread(
-            lambda: facts.gather(
-                task.node, grant, self._settings, request.job_variables, contact.addresses, is_head, thorough
-            )
+            lambda: facts.gather(task.node, grant, self._settings, request.job_variables, peers, is_head, thorough)
         )
         self._memory = found.memory
         self._head.send(messages.Facts(found))
 
-    async def _try_network(self, address: str, port: int) -> None:
+    async def _try_network(self, order: messages.TryNetwork, port: int) -> None:
         if self._pulse:
             self._pulse.abandon()
         # On a large fabric, all nodes' first contact with the head queues up for address resolution.
         deadline = _PROBE_DEADLINE + min(len(self._request.nodes) / 25, 20)
-        caller = joining.Caller([address], port, self._key, joining.hello(PulseHello, self._run, node=self._task.node))
+        caller = joining.Caller(
+            [order.address], port, self._key, joining.hello(PulseHello, self._run, node=self._task.node)
+        )
         try:
             self._pulse = await caller.open_session(self._settings.node_timeout, deadline)
+            if joins := self._request.joins:
+                link = await channel.dial([order.cluster_address], joins.contact.port, self._key, deadline)
+                link.close()
         except ConnectionError as error:
             self._head.send(messages.NetworkTried(str(error)))
         else:
@@ -222,7 +226,7 @@ class Agent:
         # Closing connections move error counters, and workers free their disk, so look first.
         comparison, notes = await asyncio.gather(self._compare_counters(), self._disk_notes())
         # With the head gone, workers would only wait for the scheduler.
-        for role in await self._children.stop(gently=self._started and self._parting is Parting.TOLD):
+        for role in await self._children.stop(gently=self._started and self._gently):
             notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
         self._head.send(messages.Stopped(comparison, tuple(notes)))
         _, flushed = await asyncio.gather(self._remove_spill(), self._log.flushed(_LOG_DEADLINE))

@@ -90,7 +90,7 @@ class Submitter:
             name = batch.submit(content, script.directives(settings)).job
         except commands.Rejected as error:
             cause = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in error.cause.split("\n"))
-            fix = "correct the group's settings; if compute nodes may not submit jobs, use scheduler=\"here\""
+            fix = 'correct the group\'s settings; if compute nodes may not submit jobs, use scheduler="here"'
             return messages.Refused(order.number, f"sbatch refused it: {cause}", fix, limits.refusal_passes(cause))
         except DaskSlurmError as error:
             return messages.Refused(order.number, error.cause, error.fix, isinstance(error, commands.NoAnswer))

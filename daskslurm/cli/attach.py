@@ -2,12 +2,16 @@ import os
 import shutil
 import sys
 import zlib
+from typing import TYPE_CHECKING
 
 import click
 
 from daskslurm import text
 from daskslurm.cli import output
 from daskslurm.errors import DaskSlurmError, UsageError
+
+if TYPE_CHECKING:
+    from daskslurm.slurm.job import Job
 
 _MOST_PANES = 16
 _SMALLEST_PANE = (38, 7)  # columns, rows
@@ -18,7 +22,7 @@ _SMALLEST_PANE = (38, 7)  # columns, rows
 @click.option("--nodes", "wanted", metavar="NODES", help="Only these, such as node[01-02].")
 @click.option("--no-sync", is_flag=True, help="Type into one pane at a time.")
 def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
-    """Open tmux, with a shell on every node of a job.
+    """Open tmux, with a shell on every node of a job, and of the jobs that have joined its cluster.
 
     What you type goes to all the panes of a window.
 
@@ -26,31 +30,27 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
     Example:
       daskslurm attach 4711 --nodes 'node[01-04]'
     """
-    from daskslurm.jobs import lookup
-    from daskslurm.slurm import clusters, commands, step, task
+    from daskslurm.jobs import membership
+    from daskslurm.slurm import clusters, commands, task
 
     if not shutil.which("tmux"):
         raise DaskSlurmError("tmux is not on PATH", "install it, load its module, or use `daskslurm exec`")
     commands.require("srun")
-    held = lookup.allocation(job)
-    nodes = task.expand(wanted) if wanted else list(held.shares)
-    if not nodes or (strangers := set(nodes) - held.shares.keys()):
-        named = text.hosts(strangers) if nodes else repr(wanted)
-        raise UsageError(f"job {held.id} has no node {named}", f"it has {text.hosts(held.shares)}")
-    subset = f"-{zlib.crc32(text.hosts(nodes).encode()):08x}" if len(nodes) < len(held.shares) else ""
+    known = membership.allocations(job)
+    held = next(iter(known.values()))[0]
+    asked = task.expand(wanted) if wanted else list(known)
+    matches = {one: [label for label, (_, node) in known.items() if one in (label, node)] for one in asked}
+    if not asked or (strangers := [one for one in asked if not matches[one]]):
+        named = text.hosts(strangers) if asked else repr(wanted)
+        raise UsageError(f"job {held.id} has no node {named}", f"it has {text.hosts(known)}")
+    nodes = list(dict.fromkeys(label for labels in matches.values() for label in labels))
+    subset = f"-{zlib.crc32(text.hosts(nodes).encode()):08x}" if set(nodes) != held.shares.keys() else ""
     name = f"daskslurm-{held.cluster or clusters.local()}-{held.id}{subset}".replace(".", "_")
     if name not in _tmux("list-sessions", "-F", "#{session_name}", check=False).splitlines():
         # A tmux server that is already running keeps the variables of whatever shell started it.
         stale = dict(line.partition("=")[::2] for line in _tmux("show-environment", "-g", check=False).splitlines())
         unset = [f"--unset={variable}" for variable in stale.keys() - task.without_job(stale).keys()]
-        ours = [
-            f"{variable}={value}"
-            for variable, value in step.variables(held).items()
-            if variable == "PATH" or (variable.startswith("SLURM_") and variable != "SLURM_JWT")  # that is a secret
-        ]
-        # An interactive shell ignores TERM, and would hold the nodes of an ended job until Slurm's KILL.
-        shell = ["timeout", "--foreground", "--kill-after=0.5", "0", os.environ.get("SHELL") or "/bin/sh"]
-        _create(name, {node: ["env", *unset, *ours, *step.shell_on(held, node, shell)] for node in nodes})
+        _create(name, {label: ["env", *unset, *_shell(*known[label])] for label in nodes})
     for window in _tmux("list-windows", "-t", f"={name}", "-F", "#{window_id}").split():
         _tmux("set-option", "-w", "-t", window, "synchronize-panes", "off" if no_sync else "on")
     if os.environ.get("TMUX"):
@@ -59,6 +59,19 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
         os.execvp("tmux", ["tmux", "attach-session", "-t", f"={name}"])
     else:
         output.say(f"this is no terminal; from one, run `tmux attach -t {name}`")
+
+
+def _shell(job: "Job", node: str) -> list[str]:
+    from daskslurm.slurm import step
+
+    ours = [
+        f"{variable}={value}"
+        for variable, value in step.variables(job).items()
+        if variable == "PATH" or (variable.startswith("SLURM_") and variable != "SLURM_JWT")  # that is a secret
+    ]
+    # An interactive shell ignores TERM, and would hold the nodes of an ended job until Slurm's KILL.
+    shell = ["timeout", "--foreground", "--kill-after=0.5", "0", os.environ.get("SHELL") or "/bin/sh"]
+    return [*ours, *step.shell_on(job, node, shell)]
 
 
 def _tmux(*words: str, check: bool = True) -> str:

@@ -41,10 +41,11 @@ def command(job: str | None, wanted: str | None, follow: bool, level: str | None
         raise DaskSlurmError(f"job {found.job.id} has no logs yet: {waiting.describe(found)}", "pass -f to wait")
     nodes = set(task.expand(wanted or ""))
     request = found.run.read(Request) if found.run else None
-    if request and (strangers := nodes - set(request.nodes)):
-        raise UsageError(
-            f"job {request.job} has no node {text.hosts(strangers)}", f"it has {text.hosts(request.nodes)}"
-        )
+    if request and found.run and nodes:
+        logged = set(found.run.all_logs())
+        hosts = {*request.nodes, *(name.partition("@")[0] for name in logged)}
+        if strangers := nodes - hosts - logged:
+            raise UsageError(f"job {request.job} has no node {text.hosts(strangers)}", f"it has {text.hosts(hosts)}")
     if request and printed and not request.marks_printed:
         raise DaskSlurmError(
             f"the release that ran job {request.job} did not mark what tasks printed", "drop --printed"
@@ -52,8 +53,8 @@ def command(job: str | None, wanted: str | None, follow: bool, level: str | None
     readers: dict[Path, _Reader] = {}
     for now in waiting.follow(found):
         last = not (follow and now.live)
-        for node, path in (now.run.logs() if now.run else {}).items():
-            if path not in readers and (not nodes or node in nodes):
+        for node, path in (now.run.all_logs() if now.run else {}).items():
+            if path not in readers and (not nodes or nodes & {node, node.partition("@")[0]}):
                 readers[path] = _Reader(node, path, level, printed)
         for _, line in heapq.merge(*(reader.new_lines(last) for reader in readers.values()), key=lambda pair: pair[0]):
             click.echo(line)

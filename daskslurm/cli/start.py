@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from daskslurm import codec, text
 from daskslurm.auth import key
 from daskslurm.errors import DaskSlurmError, Status, UsageError
-from daskslurm.jobs import naming
+from daskslurm.jobs import naming, scaling
+from daskslurm.jobs.membership import Joining
 from daskslurm.launcher import allocation, program
 from daskslurm.launcher.launcher import Launcher
 from daskslurm.process import uptime
@@ -18,6 +19,7 @@ from daskslurm.report import conclusion, dashboard, job_log
 from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
 from daskslurm.rundir.records import Outcome, Purpose, Request
+from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
 from daskslurm.slurm import clusters, commands, job, nodes, place, step, task
 from daskslurm.slurm.place import Place
@@ -40,8 +42,19 @@ class Result:
 
 
 def start(settings: Settings, argv: Sequence[str], purpose: Purpose = Purpose.UP) -> Result:
+    if purpose is not Purpose.UP:  # `doctor` examines this allocation's nodes, as workers
+        workers = settings.workers_per_node or None
+        settings = dataclasses.replace(settings, scheduler="job", adapt=(), workers_per_node=workers)
     try:
-        return _start(settings, argv, purpose)
+        return _start(_request(settings, argv, purpose), settings)
+    finally:
+        job_log.flush()
+
+
+def join(joining: Joining) -> Result:
+    request = _request(joining.settings, (), Purpose.UP, joining.group)
+    try:
+        return _start(dataclasses.replace(request, joins=joining.membership), joining.settings)
     finally:
         job_log.flush()
 
@@ -56,14 +69,17 @@ def in_background(
         return run
 
     request = dataclasses.replace(_request(settings, (), Purpose.UP), notebook_memory=notebook_memory)
-    if settings.local:
+    if settings.outside_slurm:
         return _launch_here(request, settings, open_run)
     commands.require("srun")
     return _launch_step(_in_this_job(request), settings, open_run, overlap=True)
 
 
-def _request(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Request:
+def _request(settings: Settings, argv: Sequence[str], purpose: Purpose, group: str = "") -> Request:
     request = Request("", (), codec.plain(settings), tuple(argv), purpose, time.time(), directory=os.getcwd())
+    request = dataclasses.replace(
+        request, group=group or groups.of_first_job(settings), scaling=scaling.from_the_start(settings)
+    )
     return dataclasses.replace(request, link_template=dashboard.template(settings), marks_printed=True)
 
 
@@ -77,13 +93,13 @@ def _in_this_job(request: Request) -> Request:
     )
 
 
-def _start(settings: Settings, argv: Sequence[str], purpose: Purpose) -> Result:
-    request = _request(settings, argv, purpose)
-    if settings.local:
+def _start(request: Request, settings: Settings) -> Result:
+    if settings.outside_slurm:
         return _launch_here(request, settings, _new_named_run)
     where = place.locate()
     if where is Place.OUTSIDE:
-        raise UsageError("this is not a Slurm allocation", _OUTSIDE_FIX)
+        fix = f"use `daskslurm submit --join {request.joins.job}`, or `daskslurm scale`" if request.joins else ""
+        raise UsageError("this is not a Slurm allocation", fix or _OUTSIDE_FIX)
     if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
         return Result()
     request = _in_this_job(request)
@@ -100,6 +116,9 @@ def _check(request: Request, settings: Settings) -> None:
     if (settings.min_nodes or 0) > len(request.nodes):
         cause = f"min-nodes is {settings.min_nodes}, but the job has {text.count(len(request.nodes), 'node')}"
         raise UsageError(cause, "lower --min-nodes")
+    if not settings.has_workers and len(request.nodes) > 1:
+        cause = f"workers-per-node is 0, so all but one of the job's {len(request.nodes)} nodes would be idle"
+        raise UsageError(cause, "ask Slurm for one node")
 
 
 def _new_run(cluster: str, request: Request) -> RunDirectory:
@@ -138,6 +157,8 @@ def _launch(
 
 
 def _launch_here(request: Request, settings: Settings, open_run: Opener) -> Result:
+    if request.scaling:
+        commands.require("sbatch")
     name = task.local_task().node
     request = dataclasses.replace(
         request, job=f"local-{socket.gethostname()}-{os.getpid()}", nodes=(name,), launcher=True

@@ -9,6 +9,7 @@ from daskslurm.cli import output
 
 if TYPE_CHECKING:
     from daskslurm.jobs.lookup import JobStatus
+    from daskslurm.rundir.records import JobRow
 
 _MOST_ENDED = 5
 
@@ -50,15 +51,16 @@ def command(job: str | None, as_json: bool) -> None:
 
 
 def _describe(found: "JobStatus") -> dict[str, Any]:
-    from daskslurm.jobs import control, lookup, waiting
+    from daskslurm.jobs import control, lookup, scaling, waiting
     from daskslurm.protocol.hellos import Load, Status
     from daskslurm.report import dashboard
-    from daskslurm.rundir.records import Progress
+    from daskslurm.rundir.records import Jobs, JobState, Progress
     from daskslurm.rundir.store import Unreadable
 
     run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
     state, problem = found.state, found.problem
     progress = submission = answer = detail = name = usage = None
+    jobs: tuple[JobRow, ...] = ()
     try:
         detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
         progress, submission = run.read(Progress) if run else None, found.submission
@@ -66,11 +68,18 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
             state = "unreachable"
         name = (found.stored_settings() or {}).get("name")
         usage = answer.usage if answer else (run.read_summary() or {}).get("usage") if run and outcome else None
+        if answer:
+            jobs = answer.jobs
+        elif run and outcome:
+            jobs = (run.read(Jobs) or Jobs()).jobs
     except Unreadable as error:
         problem = error
     load = answer.snapshot if answer else Load()
     causes = usage.get("restarts") if usage else None
     planned_workers = progress.workers if progress else None
+    nodes = progress.nodes if progress else (entry.nodes or None) if entry else None
+    if answer and answer.groups:
+        nodes = sum(job.nodes for job in jobs if job.state in (JobState.RUNNING, JobState.DRAINING))
     running = entry and entry.end and found.live and found.state != lookup.PENDING
     return {
         "job": found.job.id,
@@ -78,7 +87,7 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
         "name": name,
         "state": state,
         "detail": str(problem) if problem else detail,
-        "nodes": progress.nodes if progress else (entry.nodes or None) if entry else None,
+        "nodes": nodes,
         "workers": planned_workers if load.workers is None else load.workers,
         "mode": progress.mode if progress else submission.mode if submission else None,
         "seconds_left": max(0, round((entry.end or 0) - time.time())) if entry and running else None,
@@ -93,7 +102,41 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
         "exit_status": outcome.status if outcome else None,
         "run_directory": str(run.path) if run else None,
         "usage": usage,
+        "part_of": found.part_of,
+        "jobs": [_job(job) for job in jobs],
+        "groups": [
+            {"group": one.name, "size": scaling.in_words(one.size) or None, "nodes": one.nodes, "workers": one.workers}
+            | {"paused": one.paused, "note": one.note or None}
+            for one in (answer.groups if answer else ())
+        ],
     }
+
+
+def _job(job: "JobRow") -> dict[str, Any]:
+    return {
+        "job": job.job or None,
+        "group": job.group,
+        "state": job.state,
+        "nodes": job.nodes,
+        "hosts": list(job.hosts),
+        "workers": job.workers,
+        "reason": job.reason or None,
+        "seconds_left": None if job.seconds_left is None else round(job.seconds_left),
+    }
+
+
+def _show_jobs(one: dict[str, Any]) -> None:
+    rows = []
+    for job in one["jobs"]:
+        left = job["seconds_left"] and text.duration(job["seconds_left"])
+        cells = (job["job"], job["group"], job["state"], text.hosts(job["hosts"]) or job["nodes"], job["workers"], left)
+        rows.append([str(cell or "-") for cell in (*cells, job["reason"])])
+    if rows:
+        click.echo()
+        output.table(["JOB", "GROUP", "STATE", "NODES", "WORKERS", "TIME LEFT", "REASON"], rows)
+    for group in (group for group in one["groups"] if group["size"]):
+        note = f"; {group['note']}" if group["note"] else ""
+        click.echo(f"group {group['group']} is to have {group['size']}{note}")
 
 
 def _row(one: dict[str, Any]) -> list[str]:
@@ -112,6 +155,7 @@ def _show_one(found: "JobStatus") -> None:
     limit = one["memory_limit"]
     rows = {
         "name": one["name"],
+        "part of": one["part_of"] and f"the cluster of job {one['part_of']}",
         "nodes": nodes,
         "lost": text.hosts(one["lost_nodes"] or ()) or None,
         "workers": workers,
@@ -132,3 +176,4 @@ def _show_one(found: "JobStatus") -> None:
     if found.ready:
         template = dashboard.template() or found.ready.link_template
         click.echo("\n".join(directions(found.ready, job, token=True, template=template)))
+    _show_jobs(one)

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import sys
 from typing import TYPE_CHECKING, Any
@@ -29,12 +30,20 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
     Example:
       daskslurm submit -N 4 -t 1:00:00 --exclusive -- python job.py
     """
-    from daskslurm.jobs import lookup, submission, waiting
+    from daskslurm.batch.script import directives
+    from daskslurm.jobs import lookup, membership, submission, waiting
     from daskslurm.settings.resolve import resolve
     from daskslurm.slurm import commands, job
 
     given = flags.given(values)
     settings = resolve(given)
+    if settings.join:
+        membership.check_options(given, argv)
+        if not (only_print or (cluster := lookup.find(settings.join)).live):
+            raise waiting.why_gone(cluster)
+        settings = dataclasses.replace(settings, name=None)
+    elif settings.scheduler == "here":
+        return _stay_here(settings, argv, detach or only_print)
     if only_print:
         click.echo(submission.script(given, settings, argv, to_keep=True), nl=False)
         return 0
@@ -49,7 +58,9 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
     elsewhere = "" if lookup.shown_id(submitted.job) == submitted.job.id else f" to cluster {submitted.job.cluster}"
     output.say(f"submitted job {submitted.job.id}{elsewhere}")
     try:
-        appends = "--open-mode=append" in submission.directives(settings)
+        appends = "--open-mode=append" in directives(settings)
+        if settings.join:
+            return _until_joined(submitted)
         return _stream(submitted, appends) if argv or settings.dry_run else _greet(submitted)
     except KeyboardInterrupt:
         job.cancel(submitted.job.full_id)
@@ -70,6 +81,30 @@ def _submit(given: dict[str, Any], settings: "Settings", argv: tuple[str, ...]) 
 
     naming.claim(None if settings.dry_run else settings.name, submit)
     return submitted[0]
+
+
+def _stay_here(settings: "Settings", argv: tuple[str, ...], wants_a_job: bool) -> int:
+    from daskslurm.cli import start, up
+    from daskslurm.errors import UsageError
+
+    if wants_a_job:
+        cause = "with --scheduler here there is no first job to print or to detach from"
+        raise UsageError(cause, "run this in tmux, or use --workers-per-node 0 for a small first job")
+    return up.conclude(start.start(settings, argv), settings.dry_run)
+
+
+def _until_joined(submitted: "JobStatus") -> int:
+    from daskslurm.jobs import lookup, waiting
+
+    with output.progress(f"job {submitted.job.id}") as show:
+        for now in waiting.follow(submitted):
+            if not now.live:
+                raise waiting.why_gone(now)
+            if now.state == lookup.RUNNING:
+                break
+            show(waiting.describe(now))
+    output.say(f"job {now.job.id} has joined the cluster of job {now.part_of}")
+    return 0
 
 
 def _greet(submitted: "JobStatus") -> int:

@@ -1,8 +1,11 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from daskslurm.cli import flags
+from daskslurm.cli import flags, output
+
+if TYPE_CHECKING:
+    from daskslurm.cli.start import Result
 
 
 @click.command("up", context_settings=flags.TAKES_COMMAND)
@@ -18,15 +21,29 @@ def command(argv: tuple[str, ...], **values: Any) -> int:
       daskslurm up --mode ib -- python job.py
     """
     from daskslurm.cli import start
-    from daskslurm.report import conclusion
+    from daskslurm.jobs import membership
     from daskslurm.settings import secret_flags
     from daskslurm.settings.resolve import resolve
 
-    settings = resolve(secret_flags.take(flags.given(values)))
-    result = start.start(settings, argv)
+    try:
+        if ordered := membership.as_ordered():
+            return conclude(start.join(ordered))
+    except membership.NotNeeded as why:
+        output.say(str(why))
+        return 0
+    settings = resolve(given := secret_flags.take(flags.given(values)))
+    if not settings.join:
+        return conclude(start.start(settings, argv), settings.dry_run)
+    membership.check_options(given, argv)
+    return conclude(start.join(membership.as_given(settings.join, given, settings.start_timeout)))
+
+
+def conclude(result: "Result", dry_run: bool = False) -> int:
+    from daskslurm.report import conclusion
+
     if not (result.run and result.outcome):
         return result.status
-    if settings.dry_run and result.status == 0:
+    if dry_run and result.status == 0:
         click.echo("\n".join(result.outcome.lines))
         return 0
     return conclusion.conclude(result.run, result.outcome)

@@ -7,6 +7,7 @@ from daskslurm.head.state import ClusterState, Stage
 from daskslurm.plan.model import Role
 from daskslurm.protocol.hellos import Answer
 from daskslurm.protocol.message import Message
+from daskslurm.protocol.submitter import ToSubmitter
 from daskslurm.rundir.records import Outcome, Progress, Ready, Record
 
 
@@ -22,6 +23,33 @@ class Send(Action):
 
 @dataclass(frozen=True)
 class TellLauncher(Action):
+    message: Message
+
+
+@dataclass(frozen=True)
+class TellSubmitter(Action):
+    message: ToSubmitter
+
+
+@dataclass(frozen=True)
+class TellJob(Action):
+    run: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class DropLink(Action):
+    """To a job."""
+
+    run: str
+
+
+class CallCluster(Action):
+    """From a job that joins. Leads to `ClusterSaid` or `ClusterLost`, within seconds."""
+
+
+@dataclass(frozen=True)
+class TellCluster(Action):
     message: Message
 
 
@@ -137,7 +165,7 @@ class Step:
             self.do(Say(lines))
 
     def tell_scheduler(self, message: Message) -> None:
-        self.do(Send(self.state.head, message))
+        self.do(TellCluster(message) if self.state.request.joins else Send(self.state.head, message))
 
     def enter(self, stage: Stage, awaited: set[str]) -> None:
         self.state.stage, self.state.stage_began, self.state.awaited = stage, self.now, awaited

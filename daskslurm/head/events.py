@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from daskslurm.errors import DaskSlurmError
 from daskslurm.head.script import Script
-from daskslurm.protocol.hellos import Hello
+from daskslurm.protocol.hellos import Hello, JobHello
 from daskslurm.protocol.message import Message
+from daskslurm.protocol.submitter import FromSubmitter
 from daskslurm.slurm.job import JobView
 
 
@@ -75,6 +76,37 @@ class LauncherSaid(Event):
 
 class LauncherDied(Event):
     pass
+
+
+@dataclass(frozen=True)
+class JobLinked(Event):
+    hello: JobHello
+
+
+@dataclass(frozen=True)
+class JobSaid(Event):
+    run: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class JobHungUp(Event):
+    run: str
+
+
+@dataclass(frozen=True)
+class ClusterSaid(Event):
+    message: Message
+
+
+@dataclass(frozen=True)
+class ClusterLost(Event):
+    how: str
+
+
+@dataclass(frozen=True)
+class SubmitterSaid(Event):
+    message: FromSubmitter
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from daskslurm import codec, text
 from daskslurm.node.counters import CONGESTION, LINK, OPERATION, RETRY, Change
 from daskslurm.protocol.agent import Stopped
+from daskslurm.protocol.member import Left
 
 _WORST_FEW = 5
 _WORST_FIRST = (LINK, OPERATION, RETRY, CONGESTION)
@@ -47,6 +48,31 @@ def judge(nodes: list[str], reports: dict[str, Stopped], check: str) -> Fabric:
     if parts:
         lines = [*lines, "; ".join(parts)]
     return Fabric([f"fabric: {line}" for line in lines], alarms, sorted({name for name, _ in rises}), record)
+
+
+def with_jobs(own: Fabric, jobs: dict[str, Left | None]) -> Fabric:
+    """Add what the jobs that have joined found on their nodes. One that was lost has told nothing."""
+    if not jobs or "compared" not in own.record:
+        return own
+    records = {job: left.fabric for job, left in jobs.items() if left and left.fabric and left.fabric["checked"]}
+    alarms = [f"{alarm} in job {job}" for job, left in jobs.items() if left for alarm in left.alarms]
+    changes = [change | {"job": job} for job, record in records.items() for change in record["changes"]]
+    compared = sum(record["compared"] for record in records.values())
+    lines = text.few(alarms, _WORST_FEW, " in summary.json")
+    if records and not alarms:
+        lines.append(
+            f"{text.count(compared, 'counter')} in {text.count(len(records), 'further job')} compared, all quiet"
+        )
+    if unchecked := [job for job in jobs if job not in records]:
+        lines.append(f"not checked in job {', '.join(text.few(unchecked, 8))}")
+    record = own.record | {
+        "checked": own.record["checked"] or bool(records),
+        "compared": own.record["compared"] + compared,
+        "changes": [*own.record["changes"], *changes],
+        "unchecked_jobs": unchecked,
+    }
+    nodes = sorted({*own.alarming_nodes, *(change["node"] for change in changes if change["alarming"])})
+    return Fabric([*own.lines, *(f"fabric: {line}" for line in lines)], [*own.alarms, *alarms], nodes, record)
 
 
 def _severity(change: Change) -> tuple[int, int]:

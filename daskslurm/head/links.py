@@ -8,12 +8,16 @@ from daskslurm.head import events
 from daskslurm.head.events import Event
 from daskslurm.process import uptime
 from daskslurm.process.writer import STALL_DEADLINE
-from daskslurm.protocol.hellos import AgentHello, Answer, Hello, LauncherHello, PulseHello
+from daskslurm.protocol.hellos import AgentHello, Answer, Hello, JobHello, LauncherHello, PulseHello
+from daskslurm.protocol.joining import Caller
 from daskslurm.protocol.launcher import JobViewed, Leaving, OutputWritten, ViewJob
 from daskslurm.protocol.link import Link
-from daskslurm.protocol.message import Message
+from daskslurm.protocol.message import Beat, Message
 from daskslurm.protocol.session import Session, longest_silence
+from daskslurm.protocol.submitter import FromSubmitter
 from daskslurm.slurm.job import JobView
+
+_CALL_DEADLINE = 10.0
 
 
 class Links:
@@ -24,6 +28,9 @@ class Links:
         self._post = post
         self._agents: dict[str, Session] = {}
         self._pulses: dict[str, Session] = {}
+        self._jobs: dict[str, Session] = {}
+        self._cluster: Session | None = None
+        self._unsent: list[Message] = []  # for the cluster
         self._visitors: dict[int, Link] = {}
         self._numbers = itertools.count()
         self._questions: dict[int, asyncio.Future[JobView | None]] = {}
@@ -39,6 +46,8 @@ class Links:
             self._feel_pulse(hello.node, link)
         elif isinstance(hello, LauncherHello):
             await self._hear_launcher(hello, link)
+        elif isinstance(hello, JobHello):
+            await self._hear_job(hello, link)
         else:
             self._visitors[visitor := next(self._numbers)] = link
             self._post(events.Visited(visitor, hello))
@@ -53,6 +62,31 @@ class Links:
         async for message in session:
             self._post(events.AgentSaid(node, message))
         self._post(events.AgentHungUp(node))
+
+    async def _hear_job(self, hello: JobHello, link: Link) -> None:
+        run = hello.directory
+        if run in self._jobs:
+            self._jobs[run].attach(link)
+            return
+        session = self._jobs[run] = Session(link, self._node_timeout, lambda: self._post(events.JobSaid(run, Beat())))
+        self._post(events.JobLinked(hello))
+        async for message in session:
+            self._post(events.JobSaid(run, message))
+        self._post(events.JobHungUp(run))
+
+    async def hear_cluster(self, caller: Caller) -> events.ClusterLost:
+        """In a job that joins. Returns when the link ends."""
+        try:
+            link = await caller.call(_CALL_DEADLINE)
+        except ConnectionError as error:
+            return events.ClusterLost(f"its head cannot be reached at {', '.join(caller.hosts)}: {error}")
+        self._cluster = Session(link, self._node_timeout, lambda: self._post(events.ClusterSaid(Beat())))
+        self._cluster.keep_dialling(caller.call)
+        for message in self._unsent:
+            self._cluster.send(message)
+        async for message in self._cluster:
+            self._post(events.ClusterSaid(message))
+        return events.ClusterLost("its head has died, or has given this job up")
 
     def _feel_pulse(self, node: str, link: Link) -> None:
         if node in self._pulses:
@@ -70,6 +104,8 @@ class Links:
         async for message in self.launcher:
             if isinstance(message, OutputWritten):
                 self._output_written.set_result(None)
+            elif isinstance(message, FromSubmitter):
+                self._post(events.SubmitterSaid(message))
             elif isinstance(message, JobViewed):
                 if message.question in self._questions:
                     self._questions[message.question].set_result(message.view)
@@ -104,6 +140,23 @@ class Links:
     def send(self, node: str, message: Message) -> None:
         if node in self._agents:
             self._agents[node].send(message)
+
+    def tell_job(self, run: str, message: Message) -> None:
+        self._jobs[run].send(message)
+
+    async def drop_job(self, run: str) -> None:
+        await self._jobs[run].close()
+
+    def tell_cluster(self, message: Message) -> None:
+        if self._cluster:
+            self._cluster.send(message)
+        else:
+            self._unsent.append(message)
+
+    async def close(self) -> None:
+        """A cluster that is lost is not waited for."""
+        sessions = [self.launcher, *(one for one in [self._cluster] if one and one.silence < 2 * one.interval)]
+        await asyncio.gather(*(session.close() for session in sessions if session))
 
     def tell_launcher(self, message: Message) -> None:
         if self.launcher:

@@ -5,8 +5,10 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from pathlib import Path
 
 from daskslurm import codec
+from daskslurm.batch.submitter import Submitter
 from daskslurm.head import actions, events, step
 from daskslurm.head.actions import Action
 from daskslurm.head.command import Command
@@ -19,11 +21,14 @@ from daskslurm.node.cgroup import OomKills
 from daskslurm.process import environment, uptime
 from daskslurm.process.background import Background, as_bug, in_thread, in_time
 from daskslurm.protocol import channel, joining
+from daskslurm.protocol.hellos import JobHello
 from daskslurm.protocol.launcher import Finished
+from daskslurm.protocol.submitter import ToSubmitter
 from daskslurm.report import dashboard, job_log, tails
 from daskslurm.rundir import paths, store
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
+from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
 from daskslurm.slurm import job, nodes
 
@@ -46,18 +51,21 @@ class Head:
         self._began, self._paused = uptime.now(), uptime.paused()
         self._links = Links(joining.run_name(run), settings.node_timeout, self.post)
         self._files = Files(run)
+        self._launcher_submits: bool | None = None
         self._command = Command(guard)
         self._background = Background(lambda error: self.post(events.HeadFailed(error)))
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._exit: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._submitter = Submitter(run, request, lambda message: self.post(events.SubmitterSaid(message)))
         self._server: asyncio.Server
+        self._key = b""
 
     @property
     def launcher_died(self) -> bool:
         return bool(self._links.launcher and self._links.launcher.ended.is_set())
 
     async def listen(self, key: bytes) -> Contact:
-        local = self._settings.local
+        local, self._key = self._settings.local, key
         self._server = await channel.listen("127.0.0.1" if local else "0.0.0.0", key, self._links.welcome)
         # The ordinary network first: it is the one that login nodes share, and it outlives a failing fabric.
         found = sorted(interfaces.find_interfaces(), key=lambda one: (one.kind != "ethernet", one.speed))
@@ -82,8 +90,7 @@ class Head:
 
     async def close(self) -> None:
         self._background.cancel()
-        if self._links.launcher:
-            await self._links.launcher.close()
+        await asyncio.gather(self._submitter.close(), self._links.close())
         self._server.close()
 
     def signalled(self, number: int) -> None:
@@ -113,6 +120,16 @@ class Head:
                 self._links.send(node, message)
             case actions.TellLauncher(message):
                 self._links.tell_launcher(message)
+            case actions.TellSubmitter(message):
+                self._tell_submitter(message)
+            case actions.TellJob(run, message):
+                self._links.tell_job(run, message)
+            case actions.DropLink(run):
+                self._background.start(self._links.drop_job(run))
+            case actions.CallCluster():
+                self._start(self._links.hear_cluster(self._cluster_caller()))
+            case actions.TellCluster(message):
+                self._links.tell_cluster(message)
             case actions.AnswerVisitor(visitor, answer):
                 self._links.answer(visitor, answer)
             case actions.Say(lines):
@@ -144,12 +161,37 @@ class Head:
             case actions.Exit():
                 self._exit.set_result(None)
 
+    def _tell_submitter(self, message: ToSubmitter) -> None:
+        """Whoever has taken the first order knows the jobs, and so takes the rest."""
+        if self._launcher_submits is None:
+            self._launcher_submits = bool(self._links.launcher)
+        if self._launcher_submits:
+            self._links.tell_launcher(message)
+        else:
+            self._submitter.hear(message)
+
+    def _cluster_caller(self) -> joining.Caller:
+        request, joins = self._request, self._request.joins
+        assert joins
+        hello = joining.hello(
+            JobHello,
+            RunDirectory(Path(joins.run)),
+            job=request.job,
+            cluster=self._run.job.cluster,
+            directory=str(self._run.path),
+            hosts=request.nodes,
+            group=request.group,
+            resources=groups.resources(request.group, self._settings),
+            order=joins.order,
+        )
+        return joining.Caller(joins.contact.addresses, joins.contact.port, self._key, hello)
+
     async def _ask_slurm(self, action: actions.AskSlurm) -> events.SlurmAnswered:
         deadline = _SLURM_DEADLINE_AFTER_SIGTERM if action.about_sigterm else _SLURM_DEADLINE
         view = None
-        if self._settings.python and not self._settings.local:  # a container may have no Slurm commands
+        if self._settings.python and not self._settings.outside_slurm:  # a container may have no Slurm commands
             view = await self._links.ask_launcher(action.job, deadline)
-        elif not self._settings.local:
+        elif not self._settings.outside_slurm:
             view = await in_time(lambda: job.view(action.job, deadline), deadline + 1, None)
         return events.SlurmAnswered(action.job, view, action.about_sigterm)
 

@@ -5,11 +5,13 @@ import signal
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.head import time_limit, usage, verdict
-from daskslurm.head.actions import AnswerVisitor, RunCommand, Step
+from daskslurm.head.actions import AnswerVisitor, RunCommand, Step, TellCluster
+from daskslurm.head.elastic import groups, rows, steering
 from daskslurm.head.events import CommandEnded
 from daskslurm.head.state import Question, Stage
 from daskslurm.protocol import hellos
 from daskslurm.protocol.hellos import Answer, Hello, Load
+from daskslurm.protocol.member import Leave
 from daskslurm.protocol.roles import Death, Fate, ReportLoad, SchedulerClosed, Serve, WorkerRestarted
 from daskslurm.report import deaths
 from daskslurm.report.ready import ready_lines
@@ -28,6 +30,10 @@ def begin(step: Step) -> None:
     step.tell_scheduler(Serve(not request.command, state.settings.idle_timeout, state.settings.grace))
     step.say(*(f"WARNING: {warning}" for warning in text.few(state.proof.warnings, 3)))
     step.say(*ready_lines(state.ready, state.progress(), request.job, serving=not request.command))
+    if not state.settings.has_workers:
+        groups.open_up(step)
+    for wish in request.scaling:
+        groups.ask_for(step, wish)
     if not request.command:
         return
     if state.allocations[request.job].warned:  # the command's own flag had no place until now
@@ -53,9 +59,16 @@ def command_ended(step: Step, event: CommandEnded) -> None:
 
 
 def visited(step: Step, visitor: int, hello: Hello) -> None:
-    if isinstance(hello, hellos.Down):
+    state = step.state
+    if isinstance(hello, hellos.Down) and state.request.joins and state.stage is Stage.RUNNING:
+        step.do(TellCluster(Leave()))
+    elif isinstance(hello, hellos.Down):
         verdict.end(step, Status.OK, "stopped by `daskslurm down`")
-    if isinstance(hello, hellos.Status) and step.state.stage is Stage.RUNNING:
+    serves = state.ready and not state.verdict.reached
+    if isinstance(hello, hellos.Scale) and serves:
+        groups.ask_for(step, hello.scaling)
+        steering.steer(step)
+    if isinstance(hello, hellos.Status) and state.stage is Stage.RUNNING and not state.request.joins:
         _ask_scheduler(step, visitor)
     else:
         _answer(step, visitor, Load())
@@ -81,7 +94,9 @@ def _answer(step: Step, visitor: int, load: Load) -> None:
     state = step.state
     figures = usage.figures(state, step.now) if load.workers is not None else None
     ending = state.verdict.reached
-    step.do(AnswerVisitor(visitor, Answer(load, state.restarts.total(), dict(state.left_out), figures, ending)))
+    elastic = rows.live_jobs(state, step.now), rows.group_rows(state), tuple(state.elastic.warnings)
+    answer = Answer(load, state.restarts.total(), dict(state.left_out), figures, ending, *elastic)
+    step.do(AnswerVisitor(visitor, answer))
 
 
 def check_questions(step: Step) -> None:
@@ -95,6 +110,9 @@ def check_starvation(step: Step) -> None:
     """A restart may take as long as a start, with a slow preload or file system."""
     state, settings = step.state, step.state.settings
     if state.starving_since is None or state.command_status is not None:
+        return
+    if not settings.has_workers or any(steering.has_prospects(state, one) for one in state.elastic.groups.values()):
+        state.starving_since = step.now  # other jobs bring the workers
         return
     waited = step.now - state.starving_since
     if not any(node.has_nannies for node in state.members()) and waited > settings.node_timeout:
@@ -118,13 +136,16 @@ def scheduler_closed(step: Step, message: SchedulerClosed) -> None:
 
 
 def worker_restarted(step: Step, node: str, message: WorkerRestarted) -> None:
+    """With no `node` if the worker is another job's."""
     state, how = step.state, deaths.describe(message.death)
     if deaths.for_want_of_memory(message.death):
         state.short_of_memory = True
-        state.explanations[f"{node}: a worker {how}; {deaths.MORE_MEMORY}"] = None
+        state.explanations[f"{node or message.worker}: a worker {how}; {deaths.MORE_MEMORY}"] = None
     if state.verdict.reached:
         return
     state.restarts[how] += 1
+    if state.request.joins:
+        step.do(TellCluster(message))
     line = f"worker {message.worker} {how}; restarting it"
     if message.tasks:
         line += f"; it had {', '.join(text.few(list(message.tasks), 3))}"
@@ -139,6 +160,7 @@ def _hint_at_threads(step: Step, node: str, death: Death) -> None:
     state = step.state
     if death.exit_code not in (-signal.SIGSEGV, -signal.SIGBUS) or _THREADS_HINT in state.warnings:
         return
-    if state.plan and any(worker.threads > 1 for worker in state.plan.nodes[node].workers):
+    planned = state.plan.nodes.get(node) if state.plan else None
+    if planned and any(worker.threads > 1 for worker in planned.workers):
         state.warnings.append(_THREADS_HINT)
         step.say(_THREADS_HINT)

@@ -5,11 +5,13 @@ from typing import Any
 
 from daskslurm import text
 from daskslurm.errors import Status
-from daskslurm.head import fabric, usage
-from daskslurm.head.actions import Exit, Finish, Send, Step, StopCommand, TellLauncher, Withdraw
+from daskslurm.head import fabric, joined, usage
+from daskslurm.head.actions import Exit, Finish, Send, Step, StopCommand, TellCluster, TellLauncher, Withdraw
+from daskslurm.head.elastic import leaving, rows
 from daskslurm.head.state import ClusterState, Node, NodeState, Stage
 from daskslurm.protocol.agent import Stop, Stopped
 from daskslurm.protocol.launcher import Stopping
+from daskslurm.protocol.member import Left
 from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures
 from daskslurm.report.conclusion import CLEAN_UP_DEADLINE
@@ -25,6 +27,8 @@ def begin(step: Step) -> None:
     state = step.state
     step.enter(Stage.STOPPING_COMMAND, {state.head})
     step.do(TellLauncher(Stopping()))
+    if state.request.joins and not state.dismissed:
+        step.do(TellCluster(joined.quitting(state)))
     if state.ready:
         step.do(Withdraw(state.ready))
     step.do(StopCommand())
@@ -37,6 +41,7 @@ def command_stopped(step: Step, ignored_sigterm: bool) -> None:
     state.served = step.now - (state.ready_at or 0)
     linked = [node for node in state.members() if node.linked]
     step.enter(Stage.STOPPING_NODES, {node.name for node in linked if not node.stopped})
+    leaving.dismiss_all(step, f"the cluster of job {state.request.job} has stopped")
     root = _root_cause(state)
     for node in linked:
         node.state = NodeState.DRAINING
@@ -53,9 +58,8 @@ def stop_message(state: ClusterState, node: str) -> Stop:
 
 
 def _stop_message(state: ClusterState, root: Group | None, node: str) -> Stop:
-    if not root or node in root.hosts or _is_the_commands(state, root):
-        return Stop()
-    return Stop(failures.pointer(root))
+    quiet = not root or node in root.hosts or _is_the_commands(state, root)
+    return Stop(failures.pointer(root) if root and not quiet else "", gently=not state.cluster_lost)
 
 
 def _root_cause(state: ClusterState) -> Group | None:
@@ -91,6 +95,8 @@ def advance(step: Step) -> None:
         if not all(_is_overdue(step, state.nodes[name]) for name in state.awaited):
             return
         if state.stage is Stage.STOPPING_NODES:
+            if state.elastic.links and step.now < state.stage_began + _STOP_DEADLINE:  # for their figures
+                return
             _finish(step)
             step.enter(Stage.CLEANING_UP, {node.name for node in state.members() if node.stopped and node.linked})
         else:
@@ -108,9 +114,9 @@ def _finish(step: Step) -> None:
     else:
         assert state.verdict.ending
         outcome = Outcome(int(state.verdict.ending.status), state.verdict.ending.reason)
-    record = None
+    record, alarms = None, list[str]()
     if state.plan and state.request.purpose is Purpose.UP and not state.settings.dry_run:
-        outcome, record = _summarise(state, outcome)
+        outcome, record, alarms = _summarise(state, outcome)
     if root and _is_the_commands(state, root) and outcome.status == Status.REQUEUE:
         outcome = _requeue(state, outcome)
     if outcome.failures:
@@ -118,13 +124,18 @@ def _finish(step: Step) -> None:
     if record:
         record = {"status": outcome.status, "reason": outcome.reason, **record}
     lost = root.first.host if root and state.nodes[root.first.host].lost_at is not None else ""
+    rows.store(step, at_once=True)
+    if state.request.joins:
+        joined.tell_usage(step)
+        step.do(TellCluster(Left(outcome, record and record["fabric"], tuple(alarms))))
     step.do(Finish(replace(outcome, notes=tuple(state.notes), lines=tuple(state.lines)), record, lost))
 
 
-def _summarise(state: ClusterState, outcome: Outcome) -> tuple[Outcome, dict[str, Any]]:
+def _summarise(state: ClusterState, outcome: Outcome) -> tuple[Outcome, dict[str, Any], list[str]]:
     assert state.plan
     reports = {node.name: node.stopped for node in state.members() if node.stopped}
     counters = fabric.judge(list(state.plan.nodes), reports, state.settings.fabric_check)
+    counters = fabric.with_jobs(counters, {job.id: job.left for job in state.elastic.history if job.capacity})
     record: dict[str, Any] = {"fabric": counters.record}
     if state.ready_at is not None:
         record["usage"] = figures = usage.figures(state, state.ready_at + state.served)
@@ -139,7 +150,7 @@ def _summarise(state: ClusterState, outcome: Outcome) -> tuple[Outcome, dict[str
         outcome = Outcome(int(Status.FABRIC), cause, failures=blamed)
     if outcome.failures:
         state.notes += [f"network errors rose: {alarm}" for alarm in counters.alarms[:3]]
-    return outcome, record
+    return outcome, record, counters.alarms
 
 
 def _requeue(state: ClusterState, outcome: Outcome) -> Outcome:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import command, running, verdict
+from daskslurm.head import command, joined, running, verdict
 from daskslurm.head.actions import FindUnmanaged, Publish, Send, Step, Store
-from daskslurm.head.state import NodeState, Stage
+from daskslurm.head.state import ClusterState, NodeState, Stage
 from daskslurm.plan import bandwidth, build, checks, describe, devices, network, proof
-from daskslurm.plan.model import Refusal
+from daskslurm.plan.model import Plan, Refusal
 from daskslurm.plan.survey import Survey
 from daskslurm.protocol.agent import Disown, Start, TryNetwork
 from daskslurm.protocol.roles import Measure, StartWorkers, Verify
@@ -21,6 +21,11 @@ def advance(step: Step) -> None:
     state = step.state
     while state.stage in _NEXT and not state.awaited and not state.verdict.reached:
         _NEXT[state.stage](step)
+
+
+def _call(step: Step) -> None:
+    state = step.state
+    step.enter(Stage.CALLING, {state.head} if state.request.joins and not state.welcome else set())
 
 
 def _gather(step: Step) -> None:
@@ -50,11 +55,14 @@ def _choose_network(step: Step) -> None:
     state, facts = step.state, step.state.facts()
     state.network_refusals = []
     try:
-        state.networks = network.candidates(facts, state.settings.interface, state.settings.local)
+        if state.welcome:
+            state.networks = network.towards_cluster(facts, state.welcome.networks, state.settings.interface)
+        else:
+            state.networks = network.candidates(facts, state.settings.interface, state.settings.local)
     except Refusal as refusal:
         _no_network(step, refusal)
         return
-    if len(facts) == 1:
+    if len(facts) == 1 and not state.welcome:
         _plan(step)
     else:
         _try_network(step)
@@ -63,14 +71,16 @@ def _choose_network(step: Step) -> None:
 def _try_network(step: Step) -> None:
     for node in step.state.members():
         node.pulse_at = None
-    step.ask_all(Stage.PROBING, TryNetwork(step.state.networks[0].head.address))
+    chosen = step.state.networks[0]
+    step.ask_all(Stage.PROBING, TryNetwork(chosen.head.address, chosen.scheduler.address if chosen.scheduler else ""))
 
 
 def _judge_network(step: Step) -> None:
     state = step.state
     fix = "check that network on these nodes, or pass another --interface"
+    fix, peer = (network.COMMON_NETWORK, "the cluster") if state.welcome else (fix, state.head)
     errors = {
-        node.name: DaskSlurmError(f"cannot reach {state.head} over {state.networks[0]}: {node.network_problem}", fix)
+        node.name: DaskSlurmError(f"cannot reach {peer} over {state.networks[0]}: {node.network_problem}", fix)
         for node in state.members()
         if node.network_problem
     }
@@ -111,11 +121,14 @@ def _plan(step: Step) -> None:
         verdict.end(step, Status.OK, "examined")
         return
     try:
-        state.plan = build.make_plan(facts, state.networks[0], settings, state.script.collections)
+        state.plan = _make_plan(state)
     except Refusal as refusal:
         _refuse(step, refusal)
         return
     state.warnings += network.passed_over(facts, state.networks[0], settings.interface)
+    if state.welcome and not settings.interface:
+        state.cluster_warnings = tuple(network.left_out(facts, state.networks[0], state.welcome.host.name))
+        state.warnings += state.cluster_warnings
     if settings.dry_run and state.request.purpose is Purpose.UP:
         state.lines += [
             *describe.overview(state.plan, state.warnings, most=10**6),
@@ -129,41 +142,59 @@ def _plan(step: Step) -> None:
     _start_scheduler(step)
 
 
+def _make_plan(state: ClusterState) -> Plan:
+    facts, (chosen, *others) = state.facts(), state.networks
+    if state.welcome:
+        return build.make_joining_plan(facts, chosen, state.settings, state.welcome.host)
+    ends = [] if state.settings.has_workers else [one.head for one in others]
+    return build.make_plan(facts, chosen, state.settings, state.script.collections, ends)
+
+
 def _start_scheduler(step: Step) -> None:
     state, plan = step.state, step.state.plan
     assert plan
-    step.enter(Stage.STARTING_SCHEDULER, {state.head})
+    step.enter(Stage.STARTING_SCHEDULER, set() if state.welcome else {state.head})
+    import_paths = (state.welcome or state.script).import_paths
     for part in state.planned():
         node = state.nodes[part.name]
         node.state, node.spill, node.has_nannies = NodeState.STARTING, "", True
-        scheduler = plan.scheduler_role if part.name == state.head else None
-        start = Start(part, plan.shared, scheduler, plan.scheduler_alone, state.script.import_paths, state.token)
+        scheduler = plan.scheduler_role if part.name == state.head and not state.welcome else None
+        start = Start(part, plan.shared, scheduler, plan.scheduler_alone, import_paths, state.token)
         step.do(Send(part.name, start))
 
 
 def _start_workers(step: Step) -> None:
-    assert step.state.listening
-    step.ask_all(Stage.STARTING_WORKERS, StartWorkers(step.state.listening.fast_address))
+    state = step.state
+    if state.welcome and (end := state.networks[0].scheduler):
+        address = state.welcome.schedulers[end.address]
+    else:
+        assert state.listening
+        address = state.listening.fast_address
+    step.ask_all(Stage.STARTING_WORKERS, StartWorkers(address))
 
 
 def _prove(step: Step) -> None:
     state, planned = step.state, step.state.planned()
     state.proving = tuple(node.name for node in planned)
     step.enter(Stage.PROVING, {state.head})
-    step.tell_scheduler(Verify(tuple(proof.ring(planned))))
+    step.tell_scheduler(
+        Verify(tuple(proof.ring(planned)), outward=tuple(proof.outward(planned)) if state.welcome else ())
+    )
 
 
 def _judge_proof(step: Step) -> None:
-    state, planned, by_auto = step.state, step.state.planned(), step.state.settings.mode == "auto"
+    state, planned = step.state, step.state.planned()
+    by_auto = state.welcome.by_auto if state.welcome else state.settings.mode == "auto"
     assert state.plan
     if state.proving != tuple(node.name for node in planned):
         _prove(step)  # a node was lost meanwhile, or the job was suspended, so a time-out proves nothing
         return
     state.proof = proof.judge(planned, state.findings, state.plan.shared.mode, by_auto)
+    proof.judge_outward(state.proof, planned, state.outward, state.plan.shared.mode, by_auto)
     faults = state.proof.faults
     if not faults:
         _proven(step)
-    elif by_auto and state.proof.ucx_fault and not verdict.can_spare(state, faults):
+    elif by_auto and not state.welcome and state.proof.ucx_fault and not verdict.can_spare(state, faults):
         # All nodes first, or one would report the end of another's processes as a fault.
         step.ask_all(Stage.DISOWNING, Disown())
     else:
@@ -190,9 +221,12 @@ def _fall_back(step: Step) -> None:
 
 def _proven(step: Step) -> None:
     state, listening = step.state, step.state.listening
-    assert listening
     for node in state.members():
         node.state = NodeState.PROVEN
+    if state.welcome:
+        joined.proven(step)
+        return
+    assert listening
     if state.request.purpose is Purpose.BANDWIDTH:
         state.warnings += state.proof.warnings
         state.measured = tuple(bandwidth.to_measure(state.planned()))
@@ -239,7 +273,8 @@ def store_survey(step: Step, network_problem: str = "") -> None:
 
 
 _NEXT: dict[Stage, Callable[[Step], None]] = {
-    Stage.PREPARING: _gather,
+    Stage.PREPARING: _call,
+    Stage.CALLING: _gather,
     Stage.GATHERING: _check,
     Stage.CHECKING: _choose_network,
     Stage.PROBING: _judge_network,

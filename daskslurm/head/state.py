@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from daskslurm.head.elastic.state import Elastic
 from daskslurm.head.script import Script
 from daskslurm.node.facts import NodeFacts
 from daskslurm.plan.findings import Finding, Measurement
@@ -11,6 +12,7 @@ from daskslurm.plan.model import NodePlan, Plan, Refusal
 from daskslurm.plan.network import Network
 from daskslurm.plan.proof import Proof
 from daskslurm.protocol.agent import Stopped
+from daskslurm.protocol.member import Welcome
 from daskslurm.protocol.roles import Listening, SchedulerUsage, WorkerUsage
 from daskslurm.rundir.records import Failure, Notice, Phase, Progress, Ready, Request
 from daskslurm.settings.options import Settings
@@ -28,6 +30,7 @@ class Stage(Enum):
     """What the cluster waits for, in order."""
 
     PREPARING = auto()  # the scheduler file's place and the command are checked
+    CALLING = auto()  # in a job that joins, the cluster's welcome
     GATHERING = auto()  # every node's facts
     CHECKING = auto()  # Slurm's word on GPUs that it has not granted
     PROBING = auto()  # every node tries a network
@@ -46,6 +49,7 @@ class Stage(Enum):
 
 _PHASES = {
     Stage.PREPARING: Phase.JOINING,
+    Stage.CALLING: Phase.JOINING,
     Stage.GATHERING: Phase.JOINING,
     Stage.CHECKING: Phase.CHECKING,
     Stage.PROBING: Phase.NETWORK,
@@ -166,6 +170,17 @@ class ClusterState:
     questions: dict[int, Question] = field(default_factory=dict)
     questions_asked: int = 0
 
+    elastic: Elastic = field(default_factory=Elastic)
+
+    # In a job that joins
+    welcome: Welcome | None = None
+    outward: tuple[Finding, ...] = ()
+    cluster_warnings: tuple[str, ...] = ()  # for its users, who may never see this job's log
+    cluster_heard_at: float = 0
+    usage_told_at: float = 0
+    dismissed: bool = False
+    cluster_lost: bool = False
+
     # The end
     served: float = 0
     lines: list[str] = field(default_factory=list)
@@ -194,6 +209,10 @@ class ClusterState:
     @property
     def stopping(self) -> bool:
         return self.phase is Phase.STOPPING
+
+    def arrived(self, stage: Stage, node: str) -> None:
+        if self.stage is stage:
+            self.awaited.discard(node)
 
     def is_member(self, name: str) -> bool:
         return name in self.nodes and name not in self.left_out

@@ -1,8 +1,9 @@
 """The head's one decision: from an event to a changed state and some actions. It reads no clock, file or socket."""
 
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import events, lateness, liveness, running, shutdown, startup, time_limit, verdict
-from daskslurm.head.actions import Action, Prepare, Step, Store
+from daskslurm.head import events, joined, lateness, liveness, running, shutdown, startup, time_limit, verdict
+from daskslurm.head.actions import Action, CallCluster, Prepare, Step, Store, TellCluster
+from daskslurm.head.elastic import admission, leaving, queueing, rows, steering
 from daskslurm.head.events import Event
 from daskslurm.head.state import ClusterState, Node, Stage
 from daskslurm.protocol import agent, launcher, roles
@@ -42,6 +43,8 @@ def _handle(step: Step, event: Event) -> None:
         case events.Began():
             step.do(Prepare())
             time_limit.begin(step)
+            if state.request.joins:
+                step.do(CallCluster())
         case events.Resumed():
             state.proving = ()
         case events.Signalled(number) | events.LauncherSaid(launcher.LauncherSignalled(number)):
@@ -59,18 +62,30 @@ def _handle(step: Step, event: Event) -> None:
         case events.LauncherDied():
             fix = "keep `daskslurm up` running, and start it with `exec` in a batch script"
             verdict.blame_head(step, DaskSlurmError("the launcher died", fix, Status.DIED))
+        case events.JobLinked(hello):
+            admission.linked(step, hello)
+        case events.JobSaid(run, message) if job := state.elastic.links.get(run):
+            admission.hear(step, job, message, lambda death: running.worker_restarted(step, "", death))
+        case events.JobHungUp(run) if job := state.elastic.links.get(run):
+            admission.unlink(step, job, "it was killed, or its first node died")
+        case events.SubmitterSaid(message):
+            queueing.hear(step, message)
+        case events.ClusterSaid(message):
+            joined.hear(step, message)
+        case events.ClusterLost(how):
+            joined.lost(step, how)
         case events.Visited(visitor, hello):
             running.visited(step, visitor, hello)
         case events.Prepared(script, scheduler_file):
             state.script, state.scheduler_file = script, scheduler_file
-            _arrived(state, Stage.PREPARING, state.head)
+            state.arrived(Stage.PREPARING, state.head)
         case events.LogsListed(names):
             state.logs_seen, state.logs_listed_at = names, step.now
         case events.UnmanagedFound(names):
             startup.claim_gpus(step, names)
-            _arrived(state, Stage.CHECKING, state.head)
+            state.arrived(Stage.CHECKING, state.head)
         case events.Published():
-            _arrived(state, Stage.PUBLISHING, state.head)
+            state.arrived(Stage.PUBLISHING, state.head)
         case events.SlurmAnswered():
             time_limit.answered(step, event)
         case events.CommandMeasured(memory):
@@ -81,34 +96,31 @@ def _handle(step: Step, event: Event) -> None:
             shutdown.command_stopped(step, ignored_sigterm)
 
 
-def _arrived(state: ClusterState, stage: Stage, node: str) -> None:
-    if state.stage is stage:
-        state.awaited.discard(node)
-
-
 def _hear_agent(step: Step, node: Node, message: Message) -> None:
     state = step.state
     match message:
         case agent.Facts(facts):
             node.facts = facts
-            _arrived(state, Stage.GATHERING, node.name)
+            state.arrived(Stage.GATHERING, node.name)
         case agent.NetworkTried(problem):
             node.network_problem, node.pulse_at = problem, None if problem else step.now
-            _arrived(state, Stage.PROBING, node.name)
+            state.arrived(Stage.PROBING, node.name)
         case roles.Listening():
             state.listening = message
-            _arrived(state, Stage.STARTING_SCHEDULER, node.name)
+            state.arrived(Stage.STARTING_SCHEDULER, node.name)
         case roles.WorkersStarted(spill):
             node.spill = spill
-            _arrived(state, Stage.STARTING_WORKERS, node.name)
+            state.arrived(Stage.STARTING_WORKERS, node.name)
+        case roles.Verified(job=job) if job:
+            admission.verified(step, message)
         case roles.Verified(findings):
             state.findings = findings
-            _arrived(state, Stage.PROVING, node.name)
+            state.arrived(Stage.PROVING, node.name)
         case agent.Disowned():
-            _arrived(state, Stage.DISOWNING, node.name)
+            state.arrived(Stage.DISOWNING, node.name)
         case roles.Measured(links):
             state.measured = links
-            _arrived(state, Stage.MEASURING, node.name)
+            state.arrived(Stage.MEASURING, node.name)
         case agent.NodeFailed(cause, fix, status, terminated, tail):
             # Some sites signal every process of a job, and a child may die before the head has its own SIGTERM.
             verdict.blame(step, {node.name: DaskSlurmError(cause, fix, status)}, consequence=terminated, tail=tail)
@@ -118,6 +130,10 @@ def _hear_agent(step: Step, node: Node, message: Message) -> None:
             shutdown.node_stopped(step, node, message)
         case roles.WorkerRestarted():
             running.worker_restarted(step, node.name, message)
+        case roles.Demand():
+            state.elastic.demand = message
+        case roles.Drained():
+            leaving.drained(step, message)
         case roles.NanniesClosed():
             node.has_nannies = False
         case roles.Starving(starving):
@@ -136,6 +152,8 @@ def _hear_agent(step: Step, node: Node, message: Message) -> None:
             if line not in state.warnings:  # every node may have the same
                 state.warnings.append(line)
                 step.say(f"warning: {line}")
+                if state.request.joins:
+                    step.do(TellCluster(message))
         case Unknown():
             verdict.blame(step, {node.name: liveness.another_release("this node")})
 
@@ -151,10 +169,17 @@ def _tick(step: Step) -> None:
         liveness.check_silences(step)
     if state.verdict.reached:
         return
+    if state.request.joins:
+        joined.tick(step)
     if state.starting:
         lateness.check(step)
-    else:
+    elif not state.request.joins:
         running.check_starvation(step)
+    if state.elastic.groups and state.stage is Stage.RUNNING:
+        admission.check_silences(step)
+        steering.steer(step)
+        queueing.look_when_due(step)
+        rows.store(step)
     # While it is being published, the record already says "running".
     if state.stage is not Stage.PUBLISHING and (progress := state.progress()) != state.stored_progress:
         state.stored_progress = progress

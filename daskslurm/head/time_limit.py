@@ -4,15 +4,17 @@ import math
 
 from daskslurm import text
 from daskslurm.errors import Status
-from daskslurm.head import verdict
-from daskslurm.head.actions import AskSlurm, SetEnding, Step, Store
+from daskslurm.head import joined, verdict
+from daskslurm.head.actions import AskSlurm, SetEnding, Step, Store, TellJob
 from daskslurm.head.events import SlurmAnswered
 from daskslurm.head.state import Allocation, Ending
+from daskslurm.protocol.member import ClusterEnding
 from daskslurm.rundir.records import Notice
 from daskslurm.slurm.job import JobView
 
 # A limit may be shortened at any time, and nothing tells a job of that.
 _ASK_EVERY, _ASK_WHILE_WARNED = 45.0, 15.0
+_ASK_EVERY_IF_JOINED = 120.0  # there may be hundreds of such jobs
 
 
 def warning_time(allocation: Allocation, grace: float) -> float:
@@ -30,7 +32,8 @@ def _plan_next_question(step: Step, allocation: Allocation) -> None:
     if allocation.warned:
         allocation.ask_at = step.now + _ASK_WHILE_WARNED
     else:
-        allocation.ask_at = min(step.now + _ASK_EVERY, warning_time(allocation, step.state.settings.grace))
+        every = _ASK_EVERY_IF_JOINED if step.state.request.joins else _ASK_EVERY
+        allocation.ask_at = min(step.now + every, warning_time(allocation, step.state.settings.grace))
 
 
 def ask_when_due(step: Step) -> None:
@@ -51,7 +54,11 @@ def answered(step: Step, answer: SlurmAnswered) -> None:
         return
     if step.state.stopping:
         return
-    if allocation.ends_at is not None and step.now >= warning_time(allocation, step.state.settings.grace):
+    is_near = step.now >= warning_time(allocation, step.state.settings.grace)
+    if step.state.request.joins:  # the cluster sees to the rest
+        allocation.warned = is_near
+        joined.tell_clock(step)
+    elif allocation.ends_at is not None and is_near:
         left = max(0, round(allocation.ends_at - step.now))
         _warn(step, allocation, f"the time limit is {text.duration(left)} away", Notice("reaches its time limit", left))
     elif allocation.warned and not allocation.warned_for_good:
@@ -80,7 +87,10 @@ def _explain_sigterm(step: Step, allocation: Allocation, view: JobView | None) -
 
 def warn_for_good(step: Step, allocation: Allocation, why: str) -> None:
     allocation.warned_for_good = True
-    _warn(step, allocation, why, Notice(f"is about to end: {why}"))
+    if step.state.request.joins:
+        joined.tell_clock(step, why)
+    else:
+        _warn(step, allocation, why, Notice(f"is about to end: {why}"))
 
 
 def _warn(step: Step, allocation: Allocation, why: str, notice: Notice) -> None:
@@ -106,3 +116,4 @@ def _store_notice(step: Step) -> None:
 
 def set_ending(step: Step, value: bool) -> None:
     step.do(SetEnding(value, step.state.nodes[step.state.head].spill))
+    step.actions += [TellJob(run, ClusterEnding(value)) for run in step.state.elastic.links]

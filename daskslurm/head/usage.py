@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from daskslurm.errors import Status
+from daskslurm.head.elastic.rows import held_for
 from daskslurm.head.state import ClusterState
 from daskslurm.plan import fit
 
@@ -13,18 +14,24 @@ _HINT_AFTER = 60.0
 
 def figures(state: ClusterState, now: float) -> dict[str, Any]:
     """The `usage` of summary.json."""
-    assert state.plan and state.ready and state.ready_at is not None
+    assert state.plan and state.ready_at is not None
     served, scheduler = now - state.ready_at, state.scheduler_usage
     reports = {name: node.usage for name, node in state.nodes.items() if node.usage and name in state.plan.nodes}
     threads = sum(worker.threads for node in state.planned() for worker in node.workers)
     cpu_seconds = sum(one.cpu_seconds for name, one in reports.items() if state.is_member(name))
-    fullest = max(reports.values(), key=lambda one: one.peak_memory / (one.memory_limit or 1), default=None)
-    has_gpus = any(worker.gpu for node in state.plan.nodes.values() for worker in node.workers)
+    joined = [(job, job.capacity.threads, job.admitted_at or 0) for job in state.elastic.history if job.capacity]
+    theirs = [job.usage for job, _, _ in joined if job.usage]
+    cpu_seconds += sum(one.cpu_seconds for one in theirs)
+    thread_seconds = threads * served + sum(own * max(0, min(job.ended_at or now, now) - at) for job, own, at in joined)
+    if joined:  # on average
+        threads = round(thread_seconds / max(served, 1))
+    fullest = max([*reports.values(), *theirs], key=lambda one: one.peak_memory / (one.memory_limit or 1), default=None)
+    has_gpus = bool(joined) or any(worker.gpu for node in state.plan.nodes.values() for worker in node.workers)
     found = {
-        "ready_seconds": state.ready.seconds,
+        "ready_seconds": state.ready.seconds if state.ready else round(state.age + state.ready_at, 2),
         "served_seconds": served,
         "threads": threads,
-        "cpu_use": cpu_seconds / (threads * served) if reports and threads and served > 1 else None,
+        "cpu_use": cpu_seconds / thread_seconds if reports and thread_seconds and served > 1 else None,
         "peak_worker_memory": fullest.peak_memory if fullest else None,
         "worker_memory_limit": fullest.memory_limit if fullest else None,
         "spilled_bytes": scheduler.spilled if scheduler else None,
@@ -35,6 +42,10 @@ def figures(state: ClusterState, now: float) -> dict[str, Any]:
         "clients": scheduler.clients if scheduler else None,
         "restarts": dict(state.restarts.most_common()),
     }
+    if history := state.elastic.history:
+        first = 0 if state.settings.outside_slurm else len(state.nodes) * (state.age + now)
+        found["further_jobs"] = len(history)
+        found["node_seconds"] = first + sum(job.nodes * held_for(job, now) for job in history)
     return found | {"hint": hint(found, state.short_of_memory), "sbatch_flags": _flags(state, found)}
 
 
@@ -65,7 +76,9 @@ def hint(found: dict[str, Any], died_of_memory: bool = False) -> str:
 
 
 def _flags(state: ClusterState, found: dict[str, Any]) -> list[str] | None:
-    if state.settings.local or not found["clients"] or not found["peak_worker_memory"] or not state.facts():
+    if state.settings.outside_slurm or state.elastic.history:
+        return None
+    if not found["clients"] or not found["peak_worker_memory"] or not state.facts():
         return None
     seconds = found["ready_seconds"] + found["served_seconds"]
     if state.verdict.ending and state.verdict.ending.status == Status.TIME_LIMIT:

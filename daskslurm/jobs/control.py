@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from daskslurm.auth import key
 from daskslurm.protocol import joining
@@ -13,11 +14,13 @@ from daskslurm.rundir.records import Contact
 _DEADLINE = 5.0
 
 
-def ask(run: RunDirectory, question: type[Hello]) -> Answer | None:
+def ask(run: RunDirectory, question: type[Hello], **fields: Any) -> Answer | None:
     """None if the head does not answer."""
     if not (contact := run.read(Contact)):
         return None
-    caller = joining.Caller(contact.addresses, contact.port, key.read_key(paths.home()), joining.hello(question, run))
+    caller = joining.Caller(
+        contact.addresses, contact.port, key.read_key(paths.home()), joining.hello(question, run, **fields)
+    )
 
     async def exchange() -> Answer | None:
         try:

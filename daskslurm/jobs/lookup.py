@@ -5,7 +5,7 @@ import re
 import socket
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from daskslurm.jobs import control
 from daskslurm.protocol.hellos import Ping
 from daskslurm.rundir import names, paths
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
-from daskslurm.rundir.records import Contact, Outcome, Purpose, Ready, Request, Submission
+from daskslurm.rundir.records import Contact, Outcome, Phase, Progress, Purpose, Ready, Request, Submission
 from daskslurm.rundir.store import Unreadable
 from daskslurm.slurm import clusters, commands, queue, task
 from daskslurm.slurm import job as slurm_job
@@ -41,6 +41,7 @@ class JobStatus:
     ready: Ready | None = None
     outcome: Outcome | None = None
     problem: Unreadable | None = None
+    part_of: str | None = None  # the cluster that this job has joined
 
     @property
     def live(self) -> bool:
@@ -75,6 +76,16 @@ def status_of(job: JobDirectory, entry: Entry | None) -> JobStatus:
         return JobStatus(job, PENDING, entry)
     run = _cluster_run(job, entry)
     request = run.read(Request) if run else None
+    found = _status_of_run(job, entry, run, request)
+    if not (found.run and request and request.joins):
+        return found
+    has_joined = found.state == STARTING and (found.run.read(Progress) or Progress("")).phase == Phase.RUNNING
+    return replace(found, state=RUNNING if has_joined else found.state, part_of=request.joins.job)
+
+
+def _status_of_run(
+    job: JobDirectory, entry: Entry | None, run: RunDirectory | None, request: Request | None
+) -> JobStatus:
     from_before = entry and entry.live and request and request.created < (entry.start or 0) - _CLOCK_SKEW
     outcome = run.read(Outcome) if run and not from_before else None
     if entry and entry.live and (not request or from_before or (outcome and outcome.requeue)):
@@ -120,7 +131,8 @@ def _may_live(job: JobDirectory, run: RunDirectory | None) -> bool:
         return run is not None
     prefix, _, launcher = job.id.rpartition("-")
     if prefix != f"local-{socket.gethostname()}":
-        return False
+        request = run.read(Request) if run else None
+        return bool(run and request and request.settings.get("scheduler") == "here" and control.ask(run, Ping))
     return bool(control.ask(run, Ping)) if run and run.read(Contact) else os.path.exists(f"/proc/{launcher}")
 
 
@@ -154,10 +166,10 @@ def _of_cluster(cluster: str) -> list[JobStatus]:
 
 
 def everything() -> list[JobStatus]:
-    """Newest first."""
+    """Newest first, without the jobs that have joined another's cluster."""
     statuses = [one for cluster in (*paths.cluster_names(), paths.LOCAL) for one in _of_cluster(cluster)]
     names.prune()
-    return sorted(statuses, key=lambda one: one.job.changed(), reverse=True)
+    return sorted((one for one in statuses if not one.part_of), key=lambda one: one.job.changed(), reverse=True)
 
 
 def shown_id(job: JobDirectory) -> str:
@@ -260,7 +272,7 @@ def _has_ended(job: JobDirectory) -> bool:
 
 def _only(ended_too: bool) -> JobStatus:
     known = everything()
-    live = [one for one in known if one.live]
+    live = [one for one in known if one.live and not (one.stored_settings() or {}).get("join")]
     live = [one for one in live if (one.job.id, one.job.cluster) == (task.job_id(), task.cluster_name())] or live
     if len(live) > 1:
         ids = ", ".join(text.few([shown_id(one.job) for one in live], 8))

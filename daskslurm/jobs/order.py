@@ -89,15 +89,24 @@ class Order:
         order = cls(given, settings, typed, None if allocation is None else _job_id(allocation), owns)
         if order.allocation and settings.local:
             raise UsageError("a cluster cannot be both local and in an allocation", "pass one of them")
-        if not order.submits and (unused := [name for name in typed if OPTIONS[name].verb == "submit"]):
+        if order.allocation and settings.scheduler == "here":
+            raise UsageError("a scheduler cannot be both here and in an allocation", "pass one of them")
+        if settings.join:
+            raise UsageError("a Cluster cannot join another", f"use Cluster.from_name({settings.join!r}).scale(...)")
+        if not order.has_own_jobs and (unused := [name for name in typed if OPTIONS[name].verb == "submit"]):
             raise UsageError(f"no job is submitted, so {', '.join(unused)} would have no effect", "leave that out")
-        if order.submits and settings.idle_timeout is None and "idle_timeout" not in given:
+        if order.has_own_jobs and settings.idle_timeout is None and "idle_timeout" not in given:
             settings = replace(settings, idle_timeout=kinds.TIMEOUT.parse(_IDLE_TIMEOUT))
             return replace(order, given=given | {"idle_timeout": _IDLE_TIMEOUT}, settings=settings)
         return order
 
     @property
     def submits(self) -> bool:
+        """The job that the scheduler runs in."""
+        return not (self.allocation or self.settings.outside_slurm)
+
+    @property
+    def has_own_jobs(self) -> bool:
         return not (self.allocation or self.settings.local)
 
     def obtain(self) -> Obtained:
@@ -157,7 +166,7 @@ class Order:
 
     def _differences(self, found: JobStatus) -> list[str]:
         theirs, ours = found.stored_settings() or {}, codec.plain(self.settings)
-        submitted = bool(found.submission)  # or sbatch's options are not known
+        submitted = bool(found.submission) or theirs.get("scheduler") == "here"  # or sbatch's options are not known
         differences = [
             f"another {name}"
             if OPTIONS[name].kind in kinds.MAY_BE_SECRET
@@ -165,7 +174,7 @@ class Order:
             for name in self.typed
             if name in theirs and theirs[name] != ours[name] and (submitted or OPTIONS[name].verb == "up")
         ]
-        if self.submits and found.job.is_local:
+        if self.has_own_jobs and theirs.get("local"):
             differences.append("local=True, not False")
         elif not submitted and (unused := [name for name in self.typed if OPTIONS[name].verb == "submit"]):
             differences.append(f"what that job asked Slurm for, not the {', '.join(unused)} given here")

@@ -1,6 +1,5 @@
 """`up` as a batch job."""
 
-import os
 import re
 import sys
 import time
@@ -10,14 +9,13 @@ from typing import Any
 from daskslurm import codec
 from daskslurm.batch.script import directives, python, write
 from daskslurm.errors import UsageError
-from daskslurm.jobs import lookup
+from daskslurm.jobs import lookup, scaling
 from daskslurm.jobs.lookup import JobStatus
-from daskslurm.rundir import paths
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.rundir.records import Submission
-from daskslurm.settings import kinds, sbatch_forms, secret_flags
+from daskslurm.settings import kinds, secret_flags
 from daskslurm.settings.options import OPTIONS, Settings, flag
-from daskslurm.slurm import batch, clusters, commands, nodes
+from daskslurm.slurm import batch, clusters, commands
 from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.queue import Entry
 
@@ -44,6 +42,7 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
 def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str], to_keep: bool = False) -> str:
     if settings.local:
         raise UsageError("a submitted job cannot be local", "use `daskslurm up --local`")
+    scaling.from_the_start(settings)
     arguments = [*_flags(given, settings), *(["--", *command] if command else [])]
     return write(settings, python(settings), arguments, secret_flags.as_variables(given), to_keep)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from daskslurm import text
-from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.errors import DaskSlurmError, Status, UsageError
 from daskslurm.jobs import control, lookup
 from daskslurm.jobs.lookup import JobStatus
 from daskslurm.protocol.hellos import Down, Ping
@@ -96,6 +96,8 @@ def until_ready(
         ):
             store.listing(Path(now.ready.scheduler_file).parent)
             return now, now.ready
+        if now.part_of:
+            raise UsageError(f"job {now.job.id} is only a part of a cluster", f"name job {now.part_of}")
         if not now.live:
             raise why_gone(now)
         show(describe(now))
@@ -146,7 +148,7 @@ def stop(now: JobStatus) -> str:
     give_up, asked = time.monotonic() + _STOP_DEADLINE + outage, False
     for now in follow(now):  # noqa: B020
         if not now.live:
-            return f"the cluster of job {job.id} has stopped"
+            return f"job {job.id} has left its cluster" if now.part_of else f"the cluster of job {job.id} has stopped"
         if time.monotonic() > give_up:
             break
         asked = asked or bool(now.run and control.ask(now.run, Down))

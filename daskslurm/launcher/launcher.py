@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from daskslurm import text
+from daskslurm.batch.submitter import Submitter
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.launcher import suspension
 from daskslurm.launcher.srun import Srun
@@ -27,6 +28,7 @@ from daskslurm.protocol.launcher import (
 )
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.session import Session, longest_silence
+from daskslurm.protocol.submitter import ToSubmitter
 from daskslurm.report import conclusion, deaths, job_log
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Failure, Outcome, Phase, Request
@@ -50,8 +52,9 @@ class Launcher:
         self._settings = settings
         self._key = key
         self._background = Background(self._blame_head)
-        self._outlasts_suspension = not settings.local and not place.is_suspended_with_the_job()
-        self._srun = Srun(self._tasks_ended, relays_output=not settings.local)
+        self._outlasts_suspension = not settings.outside_slurm and not place.is_suspended_with_the_job()
+        self._srun = Srun(self._tasks_ended, relays_output=not settings.outside_slurm)
+        self._submitter = Submitter(run, request, self._tell)
         # The head's outcome, or what stands in for it unless one is found in the run directory.
         self._result: asyncio.Future[Outcome | DaskSlurmError] = asyncio.get_running_loop().create_future()
         self._from_head = False
@@ -60,6 +63,7 @@ class Launcher:
         self._unsent: list[Message] = []
         self._ended: dict[str, TaskEnd] = {}
         self._stop_signal = 0
+        self._has_own_python = bool(settings.python) and settings.scheduler != "here"
 
     @property
     def _head_name(self) -> str:
@@ -74,6 +78,7 @@ class Launcher:
             await asyncio.wait([self._result], timeout=_MOMENT if self._head else 0)
             await self._srun.catch_up()
             self._blame_head(self._why_srun_ended(exited.result()))
+        cancelling = asyncio.create_task(self._submitter.close())
         outcome = await self._outcome(self._result.result())
         if self._from_head:
             either: list[asyncio.Future[Any]] = [exited, hearing]
@@ -81,6 +86,7 @@ class Launcher:
                 either, timeout=conclusion.CLEAN_UP_DEADLINE + STALL_DEADLINE, return_when=asyncio.FIRST_COMPLETED
             )
         await self._srun.end(_LINGER_WITHOUT_HEAD if self._contact and not self._from_head else _LINGER)
+        await cancelling
         self._background.cancel()
         return outcome
 
@@ -88,7 +94,7 @@ class Launcher:
         """Until srun ends or the result is known. An srun that found no controller has started nothing."""
         give_up = uptime.now() + commands.PATIENCE
         while True:
-            self._srun.folds_lines = bool(self._settings.python)
+            self._srun.folds_lines = self._has_own_python
             await self._srun.start(argv, environ)
             expecting = self._background.start(self._expect_head())
             either: list[asyncio.Future[Any]] = [self._srun.child.exited, self._result]
@@ -156,6 +162,8 @@ class Launcher:
                 self._settle(message.outcome)
             elif isinstance(message, Stopping):
                 self._background.start(self._expect_outcome())
+            elif isinstance(message, ToSubmitter):
+                self._submitter.hear(message)
             elif isinstance(message, ViewJob):
                 self._background.start(self._view_job(message))
             elif isinstance(message, Leaving):
@@ -224,14 +232,14 @@ class Launcher:
             asyncio.get_running_loop().call_later(_MOMENT, lambda: self._blame_head(self._head_ended(end)))
 
     def _head_ended(self, end: TaskEnd) -> DaskSlurmError:
-        if self._settings.python and not self._contact:
+        if self._has_own_python and not self._contact:
             return deaths.python_failed(end, self._srun.last_relayed)
         return deaths.agent_ended(end, joined=bool(self._head))
 
     def _why_srun_ended(self, code: int) -> DaskSlurmError:
         if self._head_name in self._ended:
             return self._head_ended(self._ended[self._head_name])
-        if self._settings.local:
+        if self._settings.outside_slurm:
             end = TaskEnd(f"Exited with exit code {code}", code) if code >= 0 else TaskEnd("Killed")
             return self._head_ended(end)
         if self._head:

@@ -11,7 +11,7 @@ from daskslurm.settings.options import Settings
 
 def agent(run: RunDirectory, settings: Settings) -> list[str]:
     argv = [*_python(settings), "-P", "-m", "daskslurm.agent", str(run.path), str(settings.start_timeout)]
-    if settings.local:
+    if settings.outside_slurm:
         argv.append("local")
     if os.path.samestat(os.fstat(1), os.fstat(2)):
         argv.append("merged")
@@ -22,7 +22,7 @@ def agent(run: RunDirectory, settings: Settings) -> list[str]:
 
 def _python(settings: Settings) -> list[str]:
     """No shell runs it, but it may be written for one."""
-    if not settings.python:
+    if not settings.python or settings.scheduler == "here":  # then it is for the jobs
         return [sys.executable]
     # Through env, which takes NAME=VALUE ahead of the program, and says so if there is no such program.
     return ["/usr/bin/env", *(os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(settings.python))]

@@ -23,7 +23,7 @@ def make_plan(
     collections: tuple[str, ...] = (),
     others: Sequence[Interface] = (),
 ) -> Plan:
-    """`nodes` has the head first. `others` are its ends of the networks that later jobs may prefer. Raises `Refusal`."""
+    """`nodes` has the head first. `others` are its ends of networks that later jobs may prefer. Raises `Refusal`."""
     head = nodes[0]
     for_each(nodes, lambda node: checks.check_node(node, nodes, settings, head))
     mode, reason = modes.choose(nodes, settings)
@@ -35,7 +35,9 @@ def make_plan(
         names = dict.fromkeys(one.name.partition(":")[0] for one in (network.head, *others))
         return _role(head, ",".join(names), mode, settings, ours, users, pool)
 
-    planned = for_each(nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, hash_seed(head)))
+    planned = for_each(
+        nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, hash_seed(head))
+    )
     planned[head.name] = replace(
         planned[head.name],
         interfaces=tuple(dict.fromkeys([network.head.name, outward.name])),
@@ -83,7 +85,9 @@ def make_joining_plan(nodes: Sequence[NodeFacts], network: Network, settings: Se
         shared=replace(host.shared, preload=settings.preload, fork=settings.start_method == "forkserver"),
         reason="",
         network=str(network),
-        nodes=for_each(nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, host.hash_seed)),
+        nodes=for_each(
+            nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, host.hash_seed)
+        ),
         scheduler_role=Role(),
         command_role=Role(),
         scheduler_alone=False,

@@ -99,9 +99,12 @@ def towards_cluster(nodes: Sequence[NodeFacts], ends: Sequence[Interface], wante
     usable = {
         name: [one for one in pool if not wanted or _matches(one, wanted)] for name, pool in _usable(nodes).items()
     }
-    networks, strays = [], []
+    networks = []
+    strays: list[set[str]] = []
     for end in ends:
-        members = {node.name: _towards(end, node, usable[node.name], bool(wanted and usable[node.name])) for node in nodes}
+        members = {
+            node.name: _towards(end, node, usable[node.name], bool(wanted and usable[node.name])) for node in nodes
+        }
         found = {name: member for name, member in members.items() if member}
         strays.append(members.keys() - found.keys())
         if len(found) == len(members):
@@ -109,9 +112,14 @@ def towards_cluster(nodes: Sequence[NodeFacts], ends: Sequence[Interface], wante
     if not networks:
         cause = f"it is not on the cluster's network, {' or '.join(f'{end.name} ({end.subnet})' for end in ends)}"
         error = DaskSlurmError(cause, COMMON_NETWORK)
-        raise Refusal(dict.fromkeys(sorted(min(strays, key=len)), error))
+        fewest = min(strays, key=len)
+        raise Refusal(dict.fromkeys(sorted(fewest), error))
     # A default route leads to every end, so first those that need no router.
-    return sorted(networks, key=lambda one: (bool(one.scheduler and one.scheduler.subnet == one.head.subnet), one.rank), reverse=True)
+    return sorted(
+        networks,
+        key=lambda one: (bool(one.scheduler and one.scheduler.subnet == one.head.subnet), one.rank),
+        reverse=True,
+    )
 
 
 def left_out(nodes: Sequence[NodeFacts], chosen: Network, scheduler: str) -> list[str]:

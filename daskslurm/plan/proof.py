@@ -88,14 +88,18 @@ def outward(nodes: Sequence[NodePlan]) -> list[Probe]:
     return [Probe(node.workers[0].name, None, gpu=False, cuda=node.workers[0].is_cuda) for node in nodes]
 
 
-def judge_outward(proof: Proof, nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, by_auto: bool) -> None:
+def judge_outward(
+    proof: Proof, nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, by_auto: bool
+) -> None:
     """Add what those calls found to the proof of the job's own nodes."""
     node_of = {worker.name: node for node in nodes for worker in node.workers}
     for finding in findings:
         node = node_of[finding.worker]
         if finding.silent or finding.unreachable:
             cause = f"workers here cannot reach worker {finding.peer} of the cluster"
-            proof.faults.setdefault(node.name, DaskSlurmError(cause, f"{_FIREWALL}; {_RAILS}" if mode == "ib" else _FIREWALL))
+            proof.faults.setdefault(
+                node.name, DaskSlurmError(cause, f"{_FIREWALL}; {_RAILS}" if mode == "ib" else _FIREWALL)
+            )
         elif finding.device_error and mode != "tcp":
             cause = f"UCX cannot move GPU memory to worker {finding.peer}: {finding.device_error}"
             proof.faults.setdefault(node.name, DaskSlurmError(cause, CUDA_FIX))

@@ -35,7 +35,10 @@ class Capacity:
 
     def __add__(self, other: "Capacity") -> "Capacity":
         return Capacity(
-            self.nodes + other.nodes, self.workers + other.workers, self.threads + other.threads, self.memory + other.memory
+            self.nodes + other.nodes,
+            self.workers + other.workers,
+            self.threads + other.threads,
+            self.memory + other.memory,
         )
 
 
@@ -93,7 +96,9 @@ def decide(
     """`first` is the first job's share of the group. `jobs` are oldest first, with those that drain by choice."""
     decision, planned, running = Decision(), first, first
     spare = []
-    order = sorted(jobs, key=lambda job: (_KEPT_FIRST.index(job.state), not job.stays, not job.load.busy, -job.needed_at))
+    order = sorted(
+        jobs, key=lambda job: (_KEPT_FIRST.index(job.state), not job.stays, not job.load.busy, -job.needed_at)
+    )
     for job in (job for job in order if not job.expiring):
         if _is_wanted(size, work, planned, job.capacity):
             decision.needed.append(job.key)

@@ -129,7 +129,11 @@ def _of_gpu(share: float, gpu: Gpu, flag: str) -> int:
 
 
 def scheduler_pool(head: NodeFacts, settings: Settings, ucx: bool) -> int:
-    return SCHEDULER_POOL if ucx and settings.has_workers and cuda_workers(head, settings) and settings.rmm_pool_size != 0 else 0
+    return (
+        SCHEDULER_POOL
+        if ucx and settings.has_workers and cuda_workers(head, settings) and settings.rmm_pool_size != 0
+        else 0
+    )
 
 
 def _kept_from_pool(gpu: Gpu) -> int:

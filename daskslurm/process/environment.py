@@ -24,7 +24,7 @@ def for_role(role: Role, run: RunDirectory, request: Request, defaults: Mapping[
     """`defaults` is Dask config that the role's own may replace."""
     environ = _with_config(request.job_variables | dict(os.environ), {**defaults, **role.config}, {"rmm.pool-size"})
     ours = {paths.HOME_VARIABLE: str(paths.home()), paths.RUN_VARIABLE: str(run.path)}
-    if not request.settings.get("local"):  # the agents hold all of the job, so any other srun would wait for ever
+    if not run.job.is_local:  # the agents hold all of the job, so any other srun would wait for ever
         ours["SLURM_OVERLAP"] = "1"
     return environ | ours | role.env
 

@@ -22,6 +22,7 @@ class Welcome(Message, kind="welcome"):
     schedulers: dict[str, str]  # its contact address, by the address of each
     import_paths: tuple[str, ...]
     token: str
+    by_auto: bool  # the cluster chose its own mode
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ def usage_rows(usage: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _summary(usage: Mapping[str, Any]) -> list[str]:
     parts = [f"{text.duration(usage['ready_seconds'])} to start", f"up for {text.duration(usage['served_seconds'])}"]
+    if jobs := usage.get("further_jobs"):
+        parts.append(f"{text.count(jobs, 'further job')}, {usage['node_seconds'] / 3600:.2f} node-hours in all")
     if usage.get("tasks") is not None:
         parts.append(f"{text.count(usage['tasks'], 'task')} run")
     if usage["cpu_use"] is not None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 
 import dask
 import distributed
@@ -22,7 +22,7 @@ def resources_of(task: TaskState) -> tuple[str, ...]:
 
 def measure(scheduler: distributed.Scheduler, members: Members, scatter_waits: bool) -> Demand:
     target = parse_timedelta(dask.config.get("distributed.adaptive.target-duration")) or 1
-    threads: dict[tuple[str, ...], float] = Counter()
+    threads: dict[tuple[str, ...], float] = defaultdict(float)
 
     def count(task: TaskState, times: float = 1) -> None:
         """A task can use one thread at most, however long it is."""

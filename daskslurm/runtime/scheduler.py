@@ -32,7 +32,9 @@ def _on_host(serializers: Any) -> list[str]:
 class Scheduler(distributed.Scheduler):
     """Dask shows a server's class name as its type, so ours keep the names of its own."""
 
-    def __init__(self, tell_head: Callable[[Message], None], paths: Sequence[str], patience: float, **options: Any) -> None:
+    def __init__(
+        self, tell_head: Callable[[Message], None], paths: Sequence[str], patience: float, **options: Any
+    ) -> None:
         super().__init__(**options)
         self.members = Members(self)
         self.drains = Drains(self, self.members, patience)

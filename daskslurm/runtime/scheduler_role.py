@@ -60,7 +60,9 @@ class Service:
             case roles.Verify(probes, job, outward):
                 findings = await self._checks.verify(probes)
                 sound = not any(one.silent or one.unreachable or one.gpu_error for one in findings)
-                self._agent.send(roles.Verified(findings, job, await self._checks.verify_outward(outward if sound else ())))
+                self._agent.send(
+                    roles.Verified(findings, job, await self._checks.verify_outward(outward if sound else ()))
+                )
             case roles.Measure(links):
                 self._agent.send(roles.Measured(await self._checks.measure(links)))
             case roles.Serve(may_idle_out, idle_timeout, grace):

@@ -28,7 +28,13 @@ def _has_setup(module: object) -> bool:
 
 class Worker(distributed.Worker):
     def __init__(
-        self, *args: Any, serve_http: bool, imports: Sequence[str], cpus: Sequence[int] = (), membership: Mapping[str, Any] = {}, **kwargs: Any
+        self,
+        *args: Any,
+        serve_http: bool,
+        imports: Sequence[str],
+        cpus: Sequence[int] = (),
+        membership: Mapping[str, Any] = {},
+        **kwargs: Any,
     ) -> None:
         if cpus:  # before any thread, pool or CUDA context exists
             os.sched_setaffinity(0, cpus)

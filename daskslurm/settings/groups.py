@@ -18,8 +18,9 @@ _SHAPE = {
     *(name for name, option in OPTIONS.items() if option.verb == "submit" and name not in OF_THE_FIRST_JOB),
 }
 _SAME_EVERYWHERE = ("mode", "security", "node_timeout")
-_NEVER_INHERITED = ("nodes", "min_nodes", "interface", "dependency", "output", "error", "mail_type", "job_name")
-_ONLY_THE_FIRST_JOBS = ("name", "adapt", "scheduler", "scheduler_file", "idle_timeout", "max_requeues", "requeue")
+_OF_ONE_JOB = ("dependency", "output", "error", "mail_type", "job_name")
+_NEVER_INHERITED = ("nodes", "min_nodes", "interface", *_OF_ONE_JOB)
+ONLY_THE_FIRST_JOBS = ("name", "adapt", "scheduler", "scheduler_file", "idle_timeout", "max_requeues", "requeue")
 
 
 def of_first_job(cluster: Settings) -> str:
@@ -35,6 +36,8 @@ def settings_of(group: str | None, cluster: Settings, given: Mapping[str, Any] =
     values = {name: getattr(cluster, name) for name in OPTIONS}
     values |= {name: getattr(plain, name) for name in _NEVER_INHERITED}
     values["workers_per_node"] = cluster.workers_per_node or None
+    if cluster.outside_slurm:  # there is no first job that they could be meant for
+        values |= {name: getattr(cluster, name) for name in _OF_ONE_JOB}
     if label:
         values |= {name: getattr(own, name) for name in _SHAPE - set(_NEVER_INHERITED)}
     if label and not cluster.outside_slurm:  # Slurm knows them better
@@ -46,7 +49,7 @@ def settings_of(group: str | None, cluster: Settings, given: Mapping[str, Any] =
             cause = f"{key(name)} is {values[name]} here, and {getattr(cluster, name)} in the cluster"
             raise UsageError(cause, "leave it out: a job takes it from the cluster that it joins")
     values |= {name: getattr(cluster, name) for name in _SAME_EVERYWHERE}
-    values |= {name: getattr(plain, name) for name in _ONLY_THE_FIRST_JOBS}
+    values |= {name: getattr(plain, name) for name in ONLY_THE_FIRST_JOBS}
     if values["workers_per_node"] == 0:
         raise UsageError(f"group {label} has no workers", "name a preset whose workers-per-node is not 0")
     return label, dataclasses.replace(plain, **values)

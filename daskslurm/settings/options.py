@@ -40,7 +40,12 @@ class Settings:
         kinds.choice("auto", "cpu", "gpu", "gpu-plain"),
         "Kind of worker: gpu is dask-cuda's, and gpu-plain an ordinary one per GPU; auto is gpu if the job has any.",
     )
-    workers_per_node: int | None = _option(None, kinds.whole(0), "Workers on each node; with 0, the first job holds only the scheduler and the command.", "from its share")
+    workers_per_node: int | None = _option(
+        None,
+        kinds.whole(0),
+        "Workers on each node; with 0, the first job holds only the scheduler and the command.",
+        "from its share",
+    )
     threads_per_worker: int | None = _option(None, kinds.whole(1), "Threads of a worker.", "from its share")
     memory_limit: float | None = _option(
         None, kinds.MEMORY_LIMIT, "Memory of a worker; 0 is no limit.", "from its share"
