@@ -20,6 +20,7 @@ from daskslurm.slurm.job import JobView
 from tests.unit import nodes
 
 HEAD = "n1"
+SCHEDULER = {"10.0.0.1": "tcp://10.0.0.1:1"}
 
 
 class Agent:
@@ -83,7 +84,7 @@ class Agent:
                 self.has_pulse = True
                 self.say(agent.NetworkTried())
             case agent.Start(scheduler=scheduler) if scheduler:
-                self.say(roles.Listening("id", "tcp://10.0.0.1:1", "tcp://10.0.0.1:1", 2, "/status"))
+                self.say(roles.Listening("id", "tcp://10.0.0.1:1", "tcp://10.0.0.1:1", 2, "/status", False, SCHEDULER))
             case roles.StartWorkers():
                 self.world.after(5 * self.world.delay(), lambda: self.say(roles.WorkersStarted("/spill")))
             case roles.Verify(probes):
@@ -181,11 +182,14 @@ class World:
         self.after(self.delay(), lambda: self.agents[HEAD].say(agent.NodeFailed("the scheduler died", "", 70)))
         self.after(self.delay(), lambda: self.end_command(command_code))
 
-    def run(self):
+    def begin(self):
         self.post(events.Began())
         self._tick()
         for name in sorted(self.agents):
             self.after(10 * self.delay(), self.agents[name].join)
+
+    def run(self):
+        self.begin()
         while self.state.stage is not Stage.DONE:
             self.now, _, call = heapq.heappop(self._queue)
             assert self.now < 5000, f"it hangs at {self.state.stage}"
