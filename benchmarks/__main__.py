@@ -8,13 +8,13 @@ import signal
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import costs, faults, peers, rendezvous, report, sites
+from benchmarks import costs, faults, peers, rendezvous, report, scaling, sites
 
 NAMES = (
     *("start-4", "start-8", "merge", "shaped", "profile", "security"),
-    *("files", "idle", "growth", "rendezvous", "faults", "quick"),
+    *("files", "idle", "growth", "rendezvous", "faults", "quick", "bursts", "time-limit", "joins"),
 )
-LAB_ONLY = ("shaped", "faults")
+LAB_ONLY = ("shaped", "faults", "bursts", "time-limit")
 
 
 def parse():
@@ -39,6 +39,8 @@ def measure(name, arguments):
     repeats, nodes = arguments.repeats, arguments.nodes
     if name == "rendezvous":
         return rendezvous.measure(repeats)
+    if name == "joins":
+        return scaling.joins(repeats)
     if arguments.lab:
         place = sites.lab_site(arguments.most_nodes if name == "growth" else nodes, cpus=16 if name == "files" else 10)
     else:
@@ -56,6 +58,8 @@ def measure(name, arguments):
             "growth": lambda: costs.growth(site, repeats, [2**n for n in range(1, arguments.most_nodes.bit_length())]),
             "faults": lambda: faults.measure(site, repeats),
             "quick": lambda: costs.quick_things(site, repeats, nodes),
+            "bursts": lambda: scaling.bursts(site, repeats, nodes),
+            "time-limit": lambda: scaling.time_limit(site, nodes),
         }[name]()
 
 

@@ -8,6 +8,9 @@ COLUMNS = {
     "merged": ("job start to result (s)", 1),
     "memory": ("node PSS (MiB)", 2**20),
     "release": ("release (s)", 1),
+    "seconds": ("waiting for results (s)", 1),
+    "node_seconds": ("node-seconds", 1),
+    "calls": ("calls to sbatch and scancel", 1),
 }
 
 
@@ -79,6 +82,15 @@ def tables(results):
         ),
         "faults": lambda own: _table(
             "Fault to nodes released", ["", "seconds", "target"], _rows(own, "seconds", "target")
+        ),
+        "bursts": lambda own: _peers("Three bursts", own),
+        "time-limit": lambda own: _table(
+            "Three times the time limit",
+            ["", "answer", "finished tasks run again", "seconds", "node-seconds"],
+            _rows(own, "answer", "again", "seconds", "node_seconds"),
+        ),
+        "joins": lambda own: _table(
+            "The head as jobs join", ["jobs", "ms for a join", "ms for a tick"], _rows(own, "join", "tick")
         ),
         "quick": lambda own: _table("Quick things", ["", "seconds"], own.items()),
     }

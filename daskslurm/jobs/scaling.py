@@ -46,7 +46,9 @@ def cluster_settings(run: RunDirectory) -> Settings:
         raise UsageError(f"job {run.job.id} is only a part of a cluster", f"name job {request.joins.job}")
     settings = codec.load(Settings, request.settings)
     if settings.local:
-        raise UsageError("a local cluster keeps its size", 'for workers in Slurm jobs, use scheduler "here"')
+        raise UsageError(
+            "a local cluster keeps the size that it started with", 'for workers in Slurm jobs, use scheduler "here"'
+        )
     return replace(settings, mode=progress.mode if progress and progress.mode else settings.mode)
 
 

@@ -184,7 +184,8 @@ def test_a_scheduler_here_adapts_from_zero_and_grows_the_group_that_tasks_need(u
             with dask.annotate(resources={"big": 1}):
                 placed = dask.delayed(os.getenv)("SLURM_JOB_ID")
             job = placed.compute()
-            assert [(one["group"], one["nodes"]) for one in status(cluster)["jobs"] if one["job"] == job] == [("big", 2)]
+            (row,) = (one for one in status(cluster)["jobs"] if one["job"] == job)
+            assert (row["group"], row["nodes"]) == ("big", 2)
             until(lambda: not run("squeue", "--me", "-h"))
             assert slurm_state(job) == "COMPLETED" and client.submit(abs, -2).result(60) == 2
         """,
@@ -342,7 +343,7 @@ def test_work_outlives_the_time_limit_of_its_jobs(user):
     notebook(
         user,
         """
-        with Cluster(scheduler="here", nodes=1, cpus_per_task=1, mem="1G", time="1") as cluster, Client(cluster) as client:
+        with Cluster(scheduler="here", nodes=1, cpus_per_task=1, time="1") as cluster, Client(cluster) as client:
             total, seen = client.scatter(0), set()
             for number in range(45):
                 total = client.submit(lambda earlier, number: earlier + noted(number, 2), total, number)

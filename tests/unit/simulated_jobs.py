@@ -39,10 +39,11 @@ class Job(World):
     def start(self):
         cluster = self.cluster
         if self.slurm_state != "PENDING":
-            return None
+            return
         self.slurm_state, self.reason, self.began, self.started_at = "RUNNING", "None", cluster.now, cluster.now
         if cluster.ended_at is not None:
-            return self.end("COMPLETED")
+            self.end("COMPLETED")
+            return
         broken = cluster.is_broken(self)
         facts = [
             nodes.node(n + 1, versions=nodes.PLAIN | {"dask": "2" if broken else "1"}) for n in range(self.order.nodes)
