@@ -128,3 +128,12 @@ def test_a_connection_without_an_rdma_lane_is_refused(guests):
     assert "warning: n[1-2]: UCX_TLS=tcp rules out RDMA" in log and "ready in" not in log
     assert "failed on n[1-2] while proving connections (exit 69)" in log, log
     assert "by tcp on eth0, with no RDMA lane" in log
+
+
+@pytest.mark.long
+def test_a_job_that_joins_proves_rdma_to_the_first(guests):
+    waits = "python -c 'import distributed; distributed.Client().wait_for_workers(2)'"
+    up = shlex.join(["daskslurm", "up", "--mode=ib", "--workers-per-node=1", "--adapt=2:2", "--", "sh", "-c", waits])
+    log = finish(guests, submit(guests, shlex.join(["-N1", "--exclusive", "--wrap", up])))
+    assert re.search(r"has joined group default: 1 worker on n[12], UCX rc_verbs on rxe0:1\n", log), log
+    assert "(exit 0)" in log and "RDMA NOT PROVEN" not in log

@@ -1,6 +1,7 @@
 """Joins, drains, queue waits and refusals, with the real heads of the cluster and of its jobs."""
 
 import itertools
+import os
 
 import pytest
 
@@ -10,10 +11,12 @@ from daskslurm.protocol.submitter import Cancel, Submit, ViewQueue
 from daskslurm.rundir.records import Size
 from tests.unit.simulated_jobs import THREADS, ElasticWorld
 
+pytestmark = pytest.mark.any_dask
 
-def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(200 if metafunc.config.getoption("long") else 8))
+
+@pytest.fixture(params=range(int(os.environ.get("DASKSLURM_TEST_SEEDS", 8))))
+def seed(request):
+    return request.param
 
 
 def fixed(nodes):

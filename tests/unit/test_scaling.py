@@ -1,0 +1,151 @@
+"""Sizes as they are typed, the decision, groups' settings, and what Slurm says of further jobs."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from daskslurm.errors import UsageError
+from daskslurm.jobs import scaling as wishes
+from daskslurm.jobs import sizes
+from daskslurm.plan.scaling import Candidate, Capacity, JobLoad, Work, decide
+from daskslurm.rundir.records import JobState, Size
+from daskslurm.settings import groups
+from daskslurm.settings.resolve import resolve
+from daskslurm.slurm import limits, shape
+
+pytestmark = pytest.mark.any_dask
+NODE = Capacity(1, 4, 8, 100)
+NOW = 1000
+
+
+def job(key, state=JobState.RUNNING, idle=0, **details):
+    return Candidate(key, state, NODE, NOW - idle, **details)
+
+
+def adaptive(least, most, in_workers=False):
+    return Size(least, most, in_workers, idle_after=120)
+
+
+@pytest.mark.parametrize(
+    ("size", "work", "jobs", "missing", "released"),
+    [
+        (Size(13, 13, True), Work(), [], 3, []),
+        (Size(3, 3), Work(), [job("a", JobState.QUEUED)], 1, []),
+        (Size(2, 2), Work(), [job("a", JobState.QUEUED), job("b")], 0, ["a"]),
+        (Size(2, 2), Work(), [job("a"), job("b", load=JobLoad(busy=True))], 0, ["a"]),
+        (Size(2, 2), Work(), [job("a"), job("b", stays=True)], 0, ["a"]),
+        (Size(0, 0), Work(), [job("a")], 0, ["a"]),
+        (Size(2, 2), Work(), [job("a", expiring=True)], 1, []),
+        (Size(2, 2), Work(), [job("a", expiring=True), job("b", JobState.QUEUED)], 0, []),
+        (Size(2, 2), Work(), [job("a", expiring=True), job("b")], 0, ["a"]),
+        (adaptive(0, 9), Work(threads=25), [], 3, []),
+        (adaptive(0, 9), Work(data=250), [], 2, []),
+        (adaptive(0, 11, True), Work(threads=999), [], 1, []),
+        (adaptive(0, None), Work(threads=999), [], 10, []),
+        (adaptive(0, 9), Work(), [job("a", idle=119), job("b", idle=121)], 0, ["b"]),
+        (adaptive(0, 9), Work(data=150), [job("a", idle=999)], 0, []),
+        (adaptive(0, 1), Work(threads=999), [job("a")], 0, ["a"]),
+    ],
+)
+def test_the_decision(size, work, jobs, missing, released):
+    decision = decide(size, work, NODE, jobs, NODE, NOW, most_new=10)
+    assert (decision.missing, decision.release) == (missing, released)
+
+
+@given(
+    st.builds(
+        lambda least, more, idle: Size(least, least + more * bool(idle), False, idle),
+        st.integers(0, 5),
+        st.integers(0, 5),
+        st.sampled_from([None, 120]),
+    ),
+    st.builds(Work, st.integers(0, 99), st.integers(0, 999)),
+    st.lists(st.tuples(st.sampled_from([JobState.QUEUED, JobState.JOINING, JobState.RUNNING]), st.integers(0, 300))),
+)
+def test_nothing_is_released_that_the_next_decision_would_ask_for(size, work, described):
+    jobs = [job(str(index), state, idle) for index, (state, idle) in enumerate(described)]
+    released = decide(size, work, Capacity(), jobs, NODE, NOW, 10).release
+    after = decide(size, work, Capacity(), [one for one in jobs if one.key not in released], NODE, NOW, 10)
+    assert not (released and after.missing) and not after.release
+    assert size.minimum <= len(jobs) - len(released) + after.missing <= size.maximum
+
+
+def test_sizes_from_python():
+    assert sizes.fixed(32, None, {}) == Size(32, 32, in_workers=True)
+    assert sizes.adaptive((0, math.inf), (None, None), "1m", {}) == Size(0, None, True, 60)
+    assert sizes.adaptive((0, None), (None, 4), 5, {}) == Size(0, 4, False, 5)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda: sizes.fixed(None, None, {"jobs": 2}), "equivalent here is nodes"),
+        (lambda: sizes.fixed(2, 2, {}), "one size"),
+        (lambda: sizes.fixed(-1, None, {}), "number of workers"),
+        (lambda: sizes.adaptive((0, None), (None, None), 5, {"maximum_jobs": 2}), "maximum_nodes"),
+        (lambda: sizes.adaptive((0, 8), (1, None), 5, {}), "both workers and nodes"),
+        (lambda: sizes.adaptive((9, 8), (None, None), 5, {}), "swap them"),
+        (lambda: resolve({"adapt": 76}, {}), "in quotes"),
+        (lambda: resolve({"adapt": "16:1"}, {}), "as in 1:16"),
+        (lambda: resolve({"adapt": "1:2", "local": True}, {}), "no other jobs"),
+    ],
+)
+def test_bad_sizes_name_the_fix(call, expected):
+    with pytest.raises(UsageError, match=expected):
+        call()
+
+
+@pytest.fixture
+def cluster(home):
+    (home / "c.yaml").write_text(
+        "daskslurm:\n  presets:\n"
+        "    GPU: {partition: gpu, gpus-per-node: 4, nodes: 2, env: {B: '2'}}\n"
+        "    fast: {mode: ib}\n    ragged: {nodes: 2-4}\n"
+    )
+    options = {"mode": "tcp", "partition": "main", "mem": "9G", "threads_per_worker": 2, "time": "30", "nodes": "5"}
+    return resolve({"config": str(home / "c.yaml"), "scheduler": "here", "env": {"A": "1"}, "name": "sea", **options})
+
+
+def test_a_group_has_its_own_shape_and_the_rest_of_the_cluster(cluster):
+    label, own = groups.settings_of("gpu", cluster)
+    assert (label, own.partition, own.nodes, own.mem, own.threads_per_worker) == ("GPU", "gpu", "2", None, None)
+    assert (own.env, own.time, own.mode, own.name, own.scheduler) == ({"A": "1", "B": "2"}, "30", "tcp", None, "job")
+
+
+def test_nodes_is_the_size_of_a_cluster_here_and_each_job_has_one(cluster):
+    (wish,) = wishes.from_the_start(cluster)
+    assert (wish.size, wish.settings["nodes"], wish.settings["partition"]) == (Size(5, 5), None, "main")
+
+
+@pytest.mark.parametrize(("group", "expected"), [("fast", "mode is ib here"), ("ragged", "cannot have 2-4 nodes")])
+def test_a_group_that_cannot_join_is_refused_before_any_job(cluster, group, expected):
+    with pytest.raises(UsageError, match=expected):
+        wishes.wish(Size(1, 1), group, cluster)
+
+
+@pytest.mark.parametrize(
+    ("reason", "never", "own"),
+    [
+        ("Resources", False, False),
+        ("QOSMaxJobsPerUserLimit", False, True),
+        ("AssocGrpCpuLimit", False, True),
+        ("QOSMaxWallDurationPerJobLimit", True, False),
+        ("PartitionTimeLimit", True, False),
+    ],
+)
+def test_queue_reasons(reason, never, own):
+    assert (limits.never_starts(reason), limits.waits_for_own_jobs(reason)) == (never, own)
+
+
+@pytest.mark.parametrize(("limit", "passes"), [("QOSMaxSubmitJobPerUserLimit", True), ("QOSMaxCpuPerJobLimit", False)])
+def test_refusals(limit, passes):
+    assert limits.refusal_passes(f"{limit}; Job violates accounting/QOS policy (job submit limit)") == passes
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"), [("30", 30), ("1:30", 1.5), ("2:00:00", 120), ("1-2", 1560), ("0", math.inf)]
+)
+def test_time_limits(time, minutes):
+    assert shape.minutes(time) == minutes
