@@ -141,7 +141,8 @@ class Cluster(DaskCluster):
         except BaseException:
             self.status = Status.closed
             raise
-        self._supports_scaling = not (now.stored_settings() or {}).get("local")
+        with suppress(UsageError):
+            self._supports_scaling = bool(scaling.cluster_settings(now.run))
         self._run, self._ready, self.scheduler_file = now.run, ready, ready.scheduler_file
         self._watch = watch.watch(ready.address, now.run, listener=self)
         self._roster = roster = Roster(ready.address, self._callers_loop, self._watch)

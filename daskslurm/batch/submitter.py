@@ -50,9 +50,9 @@ class Submitter:
     def hear(self, message: ToSubmitter) -> None:
         match message:
             case messages.Submit() if not self._closed:
-                self._start(lambda: self._submit(message))
+                self._start(lambda: self._submit(message), lambda error: _refusal(message, error))
             case messages.ViewQueue(jobs):
-                self._start(lambda: self._view(jobs), messages.QueueViewed())
+                self._start(lambda: self._view(jobs), lambda _: messages.QueueViewed())
             case messages.Cancel(jobs):
                 self._start(lambda: self._cancel(jobs))
             case messages.Forget(name):
@@ -66,12 +66,18 @@ class Submitter:
         if self._unlinked:
             await in_time(lambda: self._cancel(tuple(self._unlinked)), _CLOSE_DEADLINE, None)
 
-    def _start(self, call: Callable[[], FromSubmitter | None], otherwise: FromSubmitter | None = None) -> None:
+    def _start(
+        self,
+        call: Callable[[], FromSubmitter | None],
+        otherwise: Callable[[Exception], FromSubmitter | None] = lambda _: None,
+    ) -> None:
+        """The head waits for an answer, so there is one whatever goes wrong."""
+
         async def work() -> None:
             try:
                 answer = await in_thread(call)
-            except DaskSlurmError:
-                answer = otherwise
+            except Exception as error:
+                answer = otherwise(error)
             if answer:
                 self._answer(answer)
 
@@ -84,16 +90,8 @@ class Submitter:
         except DaskSlurmError:
             fix = 'run the scheduler on a login node with scheduler="here", or add jobs with `daskslurm up --join`'
             return messages.Refused(order.number, "sbatch is not on PATH where the cluster runs", fix)
-        try:
-            settings = self._settings(order)
-            content = self._script(order, settings)
-            name = batch.submit(content, script.directives(settings)).job
-        except commands.Rejected as error:
-            cause = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in error.cause.split("\n"))
-            fix = 'correct the group\'s settings; if compute nodes may not submit jobs, use scheduler="here"'
-            return messages.Refused(order.number, f"sbatch refused it: {cause}", fix, limits.refusal_passes(cause))
-        except DaskSlurmError as error:
-            return messages.Refused(order.number, error.cause, error.fix, isinstance(error, commands.NoAnswer))
+        settings = self._settings(order)
+        name = batch.submit(self._script(order, settings), script.directives(settings)).job
         self._unlinked.add(name)
         return messages.Submitted(order.number, name)
 
@@ -172,6 +170,19 @@ class Submitter:
                 self._unlinked -= set(names.values())
             except DaskSlurmError as error:
                 job_log.say(f"warning: job {', '.join(names)} is not cancelled, and exits as it starts: {error.cause}")
+
+
+def _refusal(order: messages.Submit, error: Exception) -> messages.Refused:
+    if isinstance(error, commands.Rejected):
+        cause = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in error.cause.split("\n"))
+        fix = 'correct the group\'s settings; if compute nodes may not submit jobs, use scheduler="here"'
+        if passes := limits.refusal_passes(cause):
+            fix = "end some of your other jobs, or use another QOS"
+        return messages.Refused(order.number, f"sbatch refused it: {cause}", fix, passes)
+    if isinstance(error, DaskSlurmError):
+        return messages.Refused(order.number, error.cause, error.fix, isinstance(error, commands.NoAnswer))
+    fix = "check the temporary directory and the process limit where the cluster runs"
+    return messages.Refused(order.number, f"sbatch could not be run: {type(error).__name__}: {error}", fix)
 
 
 def _by_cluster(jobs: Iterable[str]) -> dict[str, dict[str, str]]:

@@ -162,10 +162,10 @@ class Head:
                 self._exit.set_result(None)
 
     def _tell_submitter(self, message: ToSubmitter) -> None:
-        """Whoever has taken the first order knows the jobs, and so takes the rest."""
+        """Whoever has taken the first order knows the jobs, and so takes the rest while it lives."""
         if self._launcher_submits is None:
             self._launcher_submits = bool(self._links.launcher)
-        if self._launcher_submits:
+        if self._launcher_submits and not self.launcher_died:
             self._links.tell_launcher(message)
         else:
             self._submitter.hear(message)

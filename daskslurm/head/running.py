@@ -6,7 +6,7 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
 from daskslurm.head import time_limit, usage, verdict
 from daskslurm.head.actions import AnswerVisitor, RunCommand, Step, TellCluster
-from daskslurm.head.elastic import groups, rows, steering
+from daskslurm.head.elastic import groups, leaving, rows, steering
 from daskslurm.head.events import CommandEnded
 from daskslurm.head.state import Question, Stage
 from daskslurm.protocol import hellos
@@ -64,7 +64,7 @@ def visited(step: Step, visitor: int, hello: Hello) -> None:
         step.do(TellCluster(Leave()))
     elif isinstance(hello, hellos.Down):
         verdict.end(step, Status.OK, "stopped by `daskslurm down`")
-    serves = state.ready and not state.verdict.reached
+    serves = state.ready and not (state.verdict.reached or state.elastic.closed)
     if isinstance(hello, hellos.Scale) and serves:
         groups.ask_for(step, hello.scaling)
         steering.steer(step)
@@ -133,6 +133,11 @@ def scheduler_closed(step: Step, message: SchedulerClosed) -> None:
         verdict.end(step, Status.OK, f"idle for {text.duration(message.idle_for)}")
     elif not state.request.command:  # a command may shut its cluster down, and go on
         verdict.end(step, Status.OK, "a client shut the cluster down")
+    else:
+        state.elastic.closed = True
+        for group in state.elastic.groups.values():
+            group.missing = 0
+        leaving.dismiss_all(step, "the command shut the cluster down")
 
 
 def worker_restarted(step: Step, node: str, message: WorkerRestarted) -> None:

@@ -56,7 +56,7 @@ def ask_for(run: RunDirectory, size: Size, group: str | None) -> tuple[GroupRow,
     """Returns the group as it stands, and a note if it cannot become that small."""
     wanted = wish(size, group, settings := cluster_settings(run))
     answer = control.ask(run, hellos.Scale, scaling=wanted)
-    if not answer or answer.stopping:
+    if not answer or answer.stopping or not answer.groups:
         how = "has stopped" if answer or run.read(Outcome) else "does not answer from this host"
         raise DaskSlurmError(f"the cluster of job {run.job.id} {how}", f"see `daskslurm status {run.job.id}`")
     row = next((one for one in answer.groups if one.name == wanted.group), answer.groups[0])

@@ -17,6 +17,7 @@ class Need:
     resources: tuple[str, ...]
     threads: int  # that would finish them in Dask's target duration
     stuck: bool = False  # no worker that takes tasks can run them
+    too_large: str = ""  # what one asks for, where workers have those resources, but none has that much
 
 
 @dataclass(frozen=True)

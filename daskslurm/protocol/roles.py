@@ -103,7 +103,7 @@ class DropJob(ToScheduler, kind="drop-job"):
 
 @dataclass(frozen=True)
 class FailWaiting(ToScheduler, kind="fail-waiting"):
-    """No worker will come for the tasks that need these resources."""
+    """No worker will come for the tasks that need these resources, and that no worker here can run."""
 
     resources: tuple[str, ...]
     cause: str
@@ -117,7 +117,7 @@ class WarnClients(ToScheduler, kind="warn-clients"):
 
 @dataclass(frozen=True)
 class KeepOpen(ToScheduler, kind="keep-open"):
-    """Stop or restart the clock of the idle time-out."""
+    """Stop the clock of the idle time-out, or let it go on."""
 
     value: bool
 

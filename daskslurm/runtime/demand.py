@@ -11,7 +11,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from daskslurm.plan.scaling import JobLoad, Need
 from daskslurm.protocol.roles import Demand
-from daskslurm.runtime.members import Members, is_pinned
+from daskslurm.runtime.members import Members, has_resources, is_pinned
 
 _SAMPLE = 200
 
@@ -45,12 +45,25 @@ def measure(scheduler: distributed.Scheduler, members: Members, scatter_waits: b
     for worker in scheduler.workers.values():
         for task in worker.processing:
             count(task)
-    needs = tuple(Need(names, max(1, math.ceil(threads[names] - 1e-6)), names in stuck) for names in sorted(threads))
+    too_large = _too_large(scheduler, unrunnable)
+    needs = tuple(
+        Need(names, max(1, math.ceil(threads[names] - 1e-6)), names in stuck, too_large.get(names, ""))
+        for names in sorted(threads)
+    )
     return Demand(needs, {job: _load(members, members.of(job)) for job in members.workers})
 
 
+def _too_large(scheduler: distributed.Scheduler, tasks: list[TaskState]) -> dict[tuple[str, ...], str]:
+    found = {}
+    for amounts, task in {tuple((task.resource_restrictions or {}).items()): task for task in tasks}.items():
+        alike = [one for one in scheduler.workers.values() if all(name in one.resources for name, _ in amounts)]
+        if alike and not any(has_resources(one, task) for one in alike):
+            found[resources_of(task)] = ", ".join(f"{name}={amount:g}" for name, amount in amounts)
+    return found
+
+
 def _load(members: Members, workers: list[WorkerState]) -> JobLoad:
-    held = sum(max(worker.nbytes, bool(worker.has_what)) for worker in workers)
+    held = int(sum(max(worker.nbytes, bool(worker.has_what)) for worker in workers))  # a user's sizeof may be a float
     coarse = max(0, held.bit_length() - 5)  # or every result would be news
     some = (task for one in workers if members.is_cuda(one) for task in itertools.islice(one.has_what, _SAMPLE))
     return JobLoad(any(one.processing for one in workers), held >> coarse << coarse, any(map(members.is_on_gpu, some)))

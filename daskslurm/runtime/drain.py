@@ -8,10 +8,12 @@ import heapq
 import math
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
 import distributed
 from dask.typing import Key
+from distributed.comm.core import CommClosedError
 from distributed.scheduler import TaskState, WorkerState
 
 from daskslurm import text
@@ -70,7 +72,7 @@ class Drains:
                 members.admit(job)
                 return Drained(job, order.number, obstacle)
             crowded = crowded or (self._lack_of_room(left, moves) if self._scheduler.running else "")
-            busy = any(worker.processing for worker in workers) or shuffles.involve(self._scheduler, workers)
+            busy = any(worker.processing for worker in workers) or shuffles.involving(self._scheduler, workers)
             if not (left or busy or self.scatters) or began >= deadline:
                 break
             self._hand_over(left, moves)
@@ -112,7 +114,7 @@ class Drains:
     ) -> str:
         if any(worker.actors for worker in workers):
             return "it holds an actor, which cannot be moved"
-        if not self._scheduler.running and shuffles.involve(self._scheduler, workers):
+        if not self._scheduler.running and shuffles.involving(self._scheduler, workers):
             return "no other worker is there to finish its shuffle"
         largest = max((task.get_nbytes() for task in left), default=0)
         if stalled > 2 * self._patience + largest / _SLOWEST:
@@ -141,7 +143,8 @@ class Drains:
                 moves[task] = _Move(worker, now)
                 asks[worker].append(task.key)
         for worker, keys in asks.items():
-            self._scheduler.request_acquire_replicas(worker.address, keys, stimulus_id=f"daskslurm-drain-{time.time()}")
+            with suppress(CommClosedError):  # it is about to be removed
+                self._scheduler.request_acquire_replicas(worker.address, keys, stimulus_id=f"drain-{time.time()}")
 
     def _loss(self, workers: list[WorkerState], left: set[TaskState]) -> str:
         gone = sum(not task.run_spec or task.actor for task in left)
@@ -150,13 +153,13 @@ class Drains:
             gone and f"lost: {text.count(gone, 'scattered value')}",
             len(left) - gone and f"to be computed again: {text.count(len(left) - gone, 'result')}",
             running and f"to start again: {text.count(running, 'task')}",
-            shuffles.involve(self._scheduler, workers) and "to start again: a shuffle",
+            shuffles.involving(self._scheduler, workers) and "to start again: a shuffle",
         ]
         why = "time ran out" if self._scheduler.running else "no other worker was there"
         return "; ".join([why, *(part for part in parts if part)]) if any(parts) else ""
 
     def _count_cuts(self, job: str, workers: list[WorkerState]) -> None:
-        """A task that is longer than a job would start again for ever. One that began late was only unlucky."""
+        """What is longer than a job would start again for ever. A task that began late was only unlucky."""
         served = time.time() - self._members.admitted_at.get(job, 0)
         for task, seconds in [pair for worker in workers for pair in worker.executing.items()]:
             if seconds > served / 2:
@@ -164,3 +167,11 @@ class Drains:
             if self._cuts[task.key] >= MOST_CUTS:
                 cause = f"task {task.key} has run into the time limit of {self._cuts.pop(task.key)} jobs"
                 fail_task(self._scheduler, task, RuntimeError(f"{cause}; give the jobs more time, or split the task"))
+        for shuffle in shuffles.involving(self._scheduler, workers):
+            self._cuts[shuffle] += 1
+            if self._cuts[shuffle] >= MOST_CUTS:
+                cause = f"a shuffle has had to start again at the time limit of {self._cuts[shuffle]} jobs"
+                for task in shuffles.tasks_of(self._scheduler, shuffle):
+                    fail_task(
+                        self._scheduler, task, RuntimeError(f"{cause}; give the jobs more time, or raise --grace")
+                    )

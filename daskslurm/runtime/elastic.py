@@ -8,7 +8,7 @@ from daskslurm.protocol import roles
 from daskslurm.protocol.message import Message
 from daskslurm.runtime import demand, private_names, shuffles
 from daskslurm.runtime.failing import fail_task
-from daskslurm.runtime.members import is_pinned
+from daskslurm.runtime.members import has_resources, is_pinned
 from daskslurm.runtime.private_names import Use
 from daskslurm.runtime.scheduler import Scheduler
 
@@ -43,12 +43,19 @@ class Elasticity:
                 self._call_off(job)
                 await scheduler.members.drop(job)
             case roles.FailWaiting(resources, cause, fix):
-                waiting = [*scheduler.unrunnable, *(() if scheduler.running else scheduler.queued)]
-                for task in waiting:
-                    if demand.resources_of(task) == resources and not is_pinned(task):
-                        fail_task(scheduler, task, RuntimeError(f"{cause}; {fix}"))
+                self._fail_waiting(resources, RuntimeError(f"{cause}; {fix}"))
             case roles.WarnClients(line):
                 scheduler.log_event("warn", f"daskslurm: {line}")
+
+    def _fail_waiting(self, resources: tuple[str, ...], error: Exception) -> None:
+        scheduler = self._scheduler
+        staying = [worker for worker in scheduler.workers.values() if not scheduler.members.is_held(worker)]
+        kinds = {tuple(worker.resources.items()): worker for worker in staying}.values()
+        for task in [*scheduler.unrunnable, *(() if staying else scheduler.queued)]:
+            if demand.resources_of(task) != resources or is_pinned(task):
+                continue
+            if not any(has_resources(worker, task) for worker in kinds):
+                fail_task(scheduler, task, error)
 
     def _call_off(self, job: str) -> None:
         if drain := self._drains.pop(job, None):

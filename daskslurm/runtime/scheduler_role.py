@@ -37,6 +37,7 @@ class Service:
         self._checks = Checks(scheduler, spec.patience)
         self._elasticity = Elasticity(scheduler, agent.send)
         self._idle_timeout: float | None = None
+        self._kept_open_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
         self._dasks_idle_timeout, scheduler.idle_timeout = scheduler.idle_timeout, None  # not while it starts
         self._most_on_disk = 0
@@ -71,7 +72,9 @@ class Service:
                     scheduler.idle_since, scheduler.idle_timeout = None, self._idle_timeout
                 await self._watch(grace)
             case roles.KeepOpen(value):
-                scheduler.idle_since, scheduler.idle_timeout = None, None if value else self._idle_timeout
+                if not value and scheduler.idle_since:
+                    scheduler.idle_since += time.time() - max(self._kept_open_at, scheduler.idle_since)
+                self._kept_open_at, scheduler.idle_timeout = time.time(), None if value else self._idle_timeout
             case roles.DropWorkers(names):
                 for address in [scheduler.aliases[name] for name in names if name in scheduler.aliases]:
                     await scheduler.remove_worker(address, stimulus_id=f"node-lost-{time.time()}", expected=True)

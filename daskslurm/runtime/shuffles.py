@@ -4,15 +4,21 @@ from collections.abc import Iterable
 from typing import Any
 
 import distributed
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from daskslurm.runtime.members import Members, has_resources
 
 
-def involve(scheduler: distributed.Scheduler, workers: Iterable[WorkerState]) -> bool:
+def involving(scheduler: distributed.Scheduler, workers: Iterable[WorkerState]) -> list[str]:
     plugin: Any = scheduler.plugins.get("shuffle")
     addresses = {worker.address for worker in workers}
-    return bool(plugin) and any(addresses & one.participating_workers for one in plugin.active_shuffles.values())
+    active = plugin.active_shuffles if plugin else {}
+    return [name for name, shuffle in active.items() if addresses & shuffle.participating_workers]
+
+
+def tasks_of(scheduler: distributed.Scheduler, shuffle: str) -> list[TaskState]:
+    barrier = scheduler.tasks.get(f"shuffle-barrier-{shuffle}")
+    return [*barrier.dependencies, barrier, *barrier.dependents] if barrier else []
 
 
 def keep_to_members(scheduler: distributed.Scheduler, members: Members) -> None:

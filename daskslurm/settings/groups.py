@@ -17,6 +17,7 @@ _SHAPE = {
     *("worker_option", "srun_arg", "preset"),
     *(name for name, option in OPTIONS.items() if option.verb == "submit" and name not in OF_THE_FIRST_JOB),
 }
+_RESOURCES = "distributed.worker.resources."
 _SAME_EVERYWHERE = ("mode", "security", "node_timeout")
 _OF_ONE_JOB = ("dependency", "output", "error", "mail_type", "job_name")
 _NEVER_INHERITED = ("nodes", "min_nodes", "interface", *_OF_ONE_JOB)
@@ -66,7 +67,10 @@ def _over(name: str, inherited: Any, own: Any) -> Any:
 
 def resources(group: str, settings: Settings) -> tuple[str, ...]:
     """The names of the Dask resources that the group's workers have."""
-    return tuple(dict.fromkeys([group, *own_resources(settings.worker_option)]))
+    configured = [
+        name.removeprefix(_RESOURCES) for name in settings.set | settings.worker_set if name.startswith(_RESOURCES)
+    ]
+    return tuple(dict.fromkeys([group, *own_resources(settings.worker_option), *configured]))
 
 
 def own_resources(options: Mapping[str, Any]) -> dict[str, float]:

@@ -72,7 +72,7 @@ def _recover(path: Path, asked_for: str, problem: str) -> Submitted:
             accepted = queue.of_script(path, asked_for)
     except commands.NoAnswer:
         fix = "once `scontrol ping` works, look in `squeue --me` before you submit again"
-        raise DaskSlurmError(f"{problem}, and the job may be in the queue all the same", fix) from None
+        raise commands.NoAnswer(f"{problem}, and the job may be in the queue all the same", fix) from None
     if not accepted:
-        raise DaskSlurmError(f"{problem}, and the queue has no such job", "submit it again")
+        raise commands.NoAnswer(f"{problem}, and the queue has no such job", "submit it again")
     return Submitted(accepted, "")

@@ -273,23 +273,30 @@ def test_jobs_that_die_while_joining_running_or_draining_count_against_no_task(u
     assert_no_job_is_left(user)
 
 
-@pytest.mark.parametrize("killed", ["the head", "the whole job", pytest.param("its node", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "killed", ["the head", "the launcher", "the whole job", pytest.param("its node", marks=pytest.mark.long)]
+)
 def test_no_job_outlives_the_head(lab, user, killed):
     first = user.up("-w node01 --exclusive --mem=2G", "--node-timeout 6 --workers-per-node 1").ready()
     blocker = user.sbatch("-N2 --exclusive --wrap 'sleep 600'")
     user.run("daskslurm scale --nodes 3")
     (running,), (queued,) = jobs_in(user, first, "running", 1), jobs_in(user, first, "queued", 1)
+    patterns = {
+        "the head": "^[^ ]*python.*daskslurm.agent",
+        "the launcher": "daskslurm up",
+        "the whole job": "daskslurm|srun",
+    }
     if killed == "its node":
         lab["node01"].halt()
     else:
-        for pid in user.pids("node01", "daskslurm.agent" if killed == "the head" else "daskslurm|srun"):
+        for pid in user.pids("node01", patterns[killed]):
             user.lab["node01"].root("kill", "-KILL", str(pid), check=False)
     try:
-        running.wait(70, deadline=15)
+        running.wait(0 if killed == "the launcher" else 70, deadline=15)
         (log,) = first.directory.glob(f"run-1/job-{running.id}.out")
-        assert f"the cluster of job {first.id} is lost" in log.read_text()
+        assert f"the cluster of job {first.id} " in log.read_text()
         queued.wait(None, deadline=20)
-        assert queued.field("JobState") == ("CANCELLED" if killed == "the head" else "FAILED")
+        assert queued.field("JobState") == ("CANCELLED" if killed in ("the head", "the launcher") else "FAILED")
     finally:
         user.run(f"scancel {blocker.id}")
         if killed == "its node":
@@ -355,4 +362,57 @@ def test_work_outlives_the_time_limit_of_its_jobs(user):
         assert len(seen) > 2
         """,
         deadline=300,
+    )
+
+
+def test_plain_work_grows_a_cpu_group_and_a_task_too_large_for_it_fails(user, presets):
+    notebook(
+        user,
+        """
+        from dask.sizeof import sizeof
+
+        class Odd:
+            pass
+
+        def odd():
+            sizeof.register(Odd)(lambda _: 1e6)
+            return Odd()
+
+        with Cluster(cpus_per_task=1, mem="1G") as cluster, Client(cluster) as client:
+            cluster.adapt(maximum_nodes=1, group="gpu")
+            adaptive = cluster.adapt(maximum_nodes=2, group="big")
+            kept = client.submit(odd)
+            wait(kept)
+            assert not jobs(cluster)[1:]
+            tasks = client.map(time.sleep, [5] * 100, pure=False)
+            until(lambda: jobs(cluster)[1:])
+            del tasks
+            with pytest.raises(RuntimeError, match="asks for big=9, which no worker has"):
+                client.submit(abs, -1, resources={"big": 9}).result(30)
+            adaptive.stop()
+            sizes = [(one["size"], one["nodes"]) for one in status(cluster)["groups"][1:]]
+            assert sizes == [("0 to 1 node", 0), ("2 nodes", 2)]
+        """,
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("what", ["task", "shuffle"])
+def test_what_is_longer_than_any_job_fails(user, what):
+    notebook(
+        user,
+        f"""
+        import dask.dataframe as dd, pandas
+
+        def part(number):
+            time.sleep(3)
+            return pandas.DataFrame({{"key": range(10)}})
+
+        with Cluster(scheduler="here", nodes=1, cpus_per_task=1, time="1") as cluster, Client(cluster) as client:
+            frame = dd.from_map(part, range(100), meta={{"key": int}}).shuffle("key", shuffle_method="p2p")
+            work = client.submit(time.sleep, 600) if "{what}" == "task" else client.compute(frame.map_partitions(len))
+            with pytest.raises(RuntimeError, match="{what}.* time limit of 3 jobs"):
+                work.result(280)
+        """,
+        deadline=330,
     )

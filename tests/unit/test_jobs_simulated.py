@@ -7,9 +7,11 @@ import pytest
 
 from daskslurm.head import actions
 from daskslurm.head.elastic.queueing import MOST_QUEUED
+from daskslurm.protocol import roles
 from daskslurm.protocol.submitter import Cancel, Submit, ViewQueue
 from daskslurm.rundir.records import Size
 from tests.unit.simulated_jobs import THREADS, ElasticWorld
+from tests.unit.simulation import HEAD
 
 pytestmark = pytest.mark.any_dask
 
@@ -161,3 +163,18 @@ def test_whatever_happens_no_job_is_left_behind_and_none_fails_the_cluster(seed,
     assert outcome.status == 0 if how == "ends" else outcome is None
     for job in (job for job in world.jobs.values() if job.started_at is not None):
         assert job.ended_at <= max(world.ended_at + world.settings.node_timeout + 1.5, job.started_at + 1), job.log
+
+
+def test_a_cluster_is_not_idle_while_its_first_workers_queue():
+    world = ElasticWorld(fixed(1), command_takes=300, queue_wait=(200, 200))
+    world.run()
+    sent = [(time, one.message) for time, one in world.done if isinstance(one, actions.Send)]
+    told = [(round(time, -2), message.value) for time, message in sent if isinstance(message, roles.KeepOpen)]
+    assert told == [(0, True), (200, False)]
+
+
+def test_a_command_that_shuts_its_scheduler_down_gives_the_jobs_back(seed):
+    world = ElasticWorld(fixed(3), seed, command_takes=300, queue_wait=(0, 60))
+    world.at(30, lambda: world.agents[HEAD].say(roles.SchedulerClosed()))
+    assert world.run().status == 0
+    assert len(world.jobs) == 3 and all(job.ended_at < 35 for job in world.jobs.values())

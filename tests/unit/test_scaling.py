@@ -1,16 +1,23 @@
 """Sizes as they are typed, the decision, groups' settings, and what Slurm says of further jobs."""
 
+import asyncio
 import math
+import os
+import tempfile
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from daskslurm.batch.submitter import Submitter
 from daskslurm.errors import UsageError
 from daskslurm.jobs import scaling as wishes
 from daskslurm.jobs import sizes
 from daskslurm.plan.scaling import Candidate, Capacity, JobLoad, Work, decide
-from daskslurm.rundir.records import JobState, Size
+from daskslurm.protocol.submitter import Submit
+from daskslurm.rundir.paths import LOCAL, JobDirectory
+from daskslurm.rundir.records import JobState, Request, Size
 from daskslurm.settings import groups
 from daskslurm.settings.resolve import resolve
 from daskslurm.slurm import limits, shape
@@ -145,7 +152,36 @@ def test_refusals(limit, passes):
 
 
 @pytest.mark.parametrize(
-    ("time", "minutes"), [("30", 30), ("1:30", 1.5), ("2:00:00", 120), ("1-2", 1560), ("0", math.inf)]
+    ("limit", "minutes"), [("30", 30), ("1:30", 1.5), ("2:00:00", 120), ("1-2", 1560), ("0", math.inf)]
 )
-def test_time_limits(time, minutes):
-    assert shape.minutes(time) == minutes
+def test_time_limits(limit, minutes):
+    assert shape.minutes(limit) == minutes
+
+
+def test_resources_count_however_they_are_set():
+    settings = resolve(
+        {"worker_set": {"distributed": {"worker": {"resources": {"GPU": 1}}}}, "worker_option": {"resources": "A=1"}},
+        {},
+    )
+    assert groups.resources("g", settings) == ("g", "A", "GPU")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "passes"), [("controller", "cannot reach Slurm", True), ("disk", "FileNotFoundError", False)]
+)
+def test_the_submitter_answers_whatever_goes_wrong(home, monkeypatch, fault, cause, passes):
+    for name in ("sbatch", "squeue", "sinfo", "scontrol"):
+        (home / name).write_text("#!/bin/sh\necho 'error: Unable to contact slurm controller' >&2; exit 1\n")
+        (home / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    if fault == "disk":
+        monkeypatch.setattr(tempfile, "tempdir", str(home / "absent"))
+
+    async def submit():
+        answers, run = asyncio.Queue(), JobDirectory.of(LOCAL, "local-host-1").new_run()
+        Submitter(run, Request("", (), {}), answers.put_nowait).hear(Submit(1, "default", {}, 1, True, None))
+        return await asyncio.wait_for(answers.get(), 60)
+
+    refusal = asyncio.run(submit())
+    assert cause in refusal.cause and refusal.passes == passes

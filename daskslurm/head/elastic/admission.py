@@ -24,7 +24,7 @@ _DOWN_DEADLINE = 45.0  # `daskslurm down` waits for a minute
 
 def _refusal(state: ClusterState, hello: JobHello) -> member.Dismiss | None:
     order = state.elastic.orders.get(hello.order)
-    if state.verdict.reached:
+    if state.verdict.reached or state.elastic.closed:
         return member.Dismiss(f"the cluster of job {state.request.job} is stopping")
     if hello.order and not (order and order.is_unlinked):
         return member.Dismiss("it is no longer needed")
@@ -44,8 +44,7 @@ def linked(step: Step, hello: JobHello) -> None:
         return
     groups.open_up(step)
     group = elastic.groups.setdefault(hello.group, Group(hello.group, hello.resources))
-    follows_work = bool(group.size and group.size.idle_after is not None)
-    job = elastic.orders.get(hello.order) or Job(group.name, JobState.JOINING, 0, step.now, counted=follows_work)
+    job = elastic.orders.get(hello.order) or Job(group.name, JobState.JOINING, 0, step.now, counted=group.adapts)
     if job.name:
         step.do(TellSubmitter(Forget(job.name)))
     job.state, job.reason, job.id, job.cluster, job.run = (

@@ -11,7 +11,7 @@ from daskslurm.head.state import ClusterState
 from daskslurm.plan import scaling, sizing
 from daskslurm.plan.scaling import Capacity
 from daskslurm.protocol import roles
-from daskslurm.rundir.records import Scaling
+from daskslurm.rundir.records import JobState, Scaling
 from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
 
@@ -42,6 +42,7 @@ def ask_for(step: Step, wish: Scaling) -> None:
         group.has_gpus = any(
             [settings.gpus, settings.gpus_per_node, settings.gpus_per_task, "gpu" in (settings.gres or "")]
         )
+        group.has_gpus |= settings.device in ("gpu", "gpu-plain")
         group.new_job = _guess(state, group, settings)
     group.size, group.pause, group.failed_joins, group.early_deaths = wish.size, None, 0, 0
     if not group.refusals:
@@ -65,11 +66,17 @@ def _guess(state: ClusterState, group: Group, settings: Settings) -> Capacity:
 
 
 def first_job(state: ClusterState) -> Capacity:
-    workers = [worker for node in state.planned() for worker in node.workers]
-    if not workers:
+    nodes = [node for node in state.planned() if state.nodes[node.name].has_nannies]
+    if not (workers := [worker for node in nodes for worker in node.workers]):
         return Capacity()
     memory = sum(scaling.room(worker.memory) for worker in workers)
-    return Capacity(len(state.planned()), len(workers), sum(worker.threads for worker in workers), memory)
+    return Capacity(len(nodes), len(workers), sum(worker.threads for worker in workers), memory)
+
+
+def running(state: ClusterState, group: Group) -> Capacity:
+    first = first_job(state) if group.name == state.request.group else Capacity()
+    jobs = state.elastic.jobs_of(group)
+    return sum((job.capacity for job in jobs if job.capacity and job.state is JobState.RUNNING), first)
 
 
 def warn(step: Step, line: str) -> None:

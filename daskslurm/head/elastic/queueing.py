@@ -88,7 +88,7 @@ def _refused(step: Step, job: Job, refusal: messages.Refused) -> None:
     group.refusals, group.limit = group.refusals + 1, refusal.cause
     groups.warn(step, f"group {group.name} cannot grow for now, and will try again: {refusal.cause}")
     if group.refusals >= _MOST_REFUSALS and not elastic.jobs_of(group):
-        leaving.pause(step, group, refusal.cause, "end some of your other jobs, or use another QOS")
+        leaving.pause(step, group, refusal.cause, refusal.fix)
 
 
 def look_when_due(step: Step) -> None:

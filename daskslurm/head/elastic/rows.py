@@ -44,7 +44,7 @@ def live_jobs(state: ClusterState, now: float) -> tuple[JobRow, ...]:
 def _group_row(state: ClusterState, group: Group) -> GroupRow:
     first = groups.first_job(state) if group.name == state.request.group else Capacity()
     jobs = state.elastic.jobs_of(group)
-    running = sum((job.capacity for job in jobs if job.capacity and job.state is JobState.RUNNING), first)
+    running = groups.running(state, group)
     wanted = first.nodes + sum(job.nodes for job in jobs if job.state is not JobState.DRAINING)
     limit = queueing.limit_of(group, jobs)
     stays = next((f"job {job.id} {job.reason}" for job in jobs if job.state is JobState.RUNNING and job.reason), "")

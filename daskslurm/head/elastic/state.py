@@ -28,6 +28,10 @@ class Group:
     early_deaths: int = 0  # likewise
     pause: tuple[str, str] | None = None  # the cause and the fix
 
+    @property
+    def adapts(self) -> bool:
+        return bool(self.size and self.size.idle_after is not None)
+
 
 @dataclass(eq=False)
 class Job:
@@ -84,6 +88,7 @@ class Elastic:
     stuck_since: dict[tuple[str, ...], float] = field(default_factory=dict)  # by the resources that are needed
     network: Interface | None = None  # the scheduler's end of the one that the workers use
     keeps_open: bool = False
+    closed: bool = False  # the command has shut the scheduler down, and goes on
     warnings: dict[str, None] = field(default_factory=dict)
     store_at: float = 0
     unstored: bool = False

@@ -20,18 +20,22 @@ _FAIL_EVERY = 1.0
 
 def steer(step: Step) -> None:
     state, elastic = step.state, step.state.elastic
+    if elastic.closed:
+        return
     for job in list(elastic.live):
         leaving.check_clock(step, job)
     threads: Counter[str] = Counter()
     for need in elastic.demand.needs:
         if home := _home(state, need):
-            threads[home.name] += need.threads
+            others = [group for group in _able(state, need) if group is not home and not group.adapts]
+            threads[home.name] += max(0, need.threads - sum(groups.running(state, one).threads for one in others))
     for group in elastic.groups.values():
         _resize(step, group, Work(threads[group.name], _data(state, group)))
     queueing.submit_next(step)
     _check_stuck(step)
-    # With no job, an idle cluster on the user's host costs nothing.
-    if (keeps_open := state.settings.outside_slurm and not elastic.live) != elastic.keeps_open:
+    # A cluster is not idle while it waits for its first workers, nor on the user's host while it costs nothing.
+    has_workers = state.settings.has_workers or any(job.capacity for job in elastic.live)
+    if (keeps_open := not has_workers and (state.settings.outside_slurm or bool(elastic.live))) != elastic.keeps_open:
         elastic.keeps_open = keeps_open
         step.tell_scheduler(roles.KeepOpen(keeps_open))
 
@@ -46,13 +50,18 @@ def has_prospects(state: ClusterState, group: Group) -> bool:
 
 
 def _has_workers_in_sight(state: ClusterState, group: Group) -> bool:
-    return (group.name == state.request.group and state.settings.has_workers) or has_prospects(state, group)
+    return (group.name == state.request.group and groups.first_job(state).workers > 0) or has_prospects(state, group)
 
 
 def _home(state: ClusterState, need: Need) -> Group | None:
-    """GPUs are not asked for to do what the first job's group, or a CPU group, can."""
+    """One that can grow comes first. But a further group's GPUs are not asked for to do what others can."""
+
+    def rank(group: Group) -> tuple[bool, bool, bool]:
+        is_first = group.name == state.request.group
+        return group.adapts and not group.pause and (is_first or not group.has_gpus), is_first, not group.has_gpus
+
     able = [group for group in _able(state, need) if _has_workers_in_sight(state, group)]
-    return min(able, key=lambda group: (group.name != state.request.group, group.has_gpus), default=None)
+    return max(able, key=rank, default=None)
 
 
 def _load(state: ClusterState, job_id: str) -> JobLoad:
@@ -115,14 +124,32 @@ def _resize(step: Step, group: Group, work: Work) -> None:
 
 def _check_stuck(step: Step) -> None:
     state, elastic = step.state, step.state.elastic
-    stuck = [need for need in elastic.demand.needs if need.stuck and not _home(state, need)]
+    stuck = [need for need in elastic.demand.needs if need.stuck and (need.too_large or not _home(state, need))]
     elastic.stuck_since = {need.resources: elastic.stuck_since.get(need.resources, step.now) for need in stuck}
     for need in stuck:
         waited = step.now - elastic.stuck_since[need.resources]
-        if pause := next((group.pause for group in _able(state, need) if group.pause), None):
-            if waited >= _FAIL_EVERY:
-                elastic.stuck_since[need.resources] = step.now
-                step.tell_scheduler(roles.FailWaiting(need.resources, f"no worker will come, as {pause[0]}", pause[1]))
+        cause, fix, hopeless = _why_stuck(state, need)
+        if hopeless and waited >= _FAIL_EVERY:
+            elastic.stuck_since[need.resources] = step.now
+            step.tell_scheduler(roles.FailWaiting(need.resources, cause, fix))
         elif waited >= _WARN_AFTER:
-            which = f" with the resource {', '.join(need.resources)}" if need.resources else ""
-            groups.warn(step, f"tasks wait for a worker{which}, and none is asked for; call scale or adapt")
+            groups.warn(step, f"{cause}; {fix}")
+
+
+def _why_stuck(state: ClusterState, need: Need) -> tuple[str, str, bool]:
+    """The cause, the fix, and whether the tasks are to fail."""
+    able, names = _able(state, need), ", ".join(need.resources)
+    if need.too_large:  # if they waited, a job would be kept for them for ever
+        fix = "ask for less: a worker has one of its group's resource for each thread"
+        return f"a task asks for {need.too_large}, which no worker has", fix, any(group.adapts for group in able)
+    if pause := next((group.pause for group in able if group.pause), None):
+        return f"no worker will come, as {pause[0]}", pause[1], True
+    if not able:
+        known = ", ".join(sorted({name for group in state.elastic.groups.values() for name in group.resources}))
+        return (
+            f"tasks wait for the resource {names}, and the groups have only {known}",
+            "scale a group that has it",
+            False,
+        )
+    which = f" with the resource {names}" if names else ""
+    return f"tasks wait for a worker{which}, and none is asked for", "call scale or adapt", False
