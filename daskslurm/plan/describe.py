@@ -49,7 +49,7 @@ def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
     size = f"{text.count(len(plan.nodes), 'node')}, {text.count(plan.worker_count, 'worker')}"
     return [
         f"{size}, {mode(plan)}, network {plan.network}",
-        f"  {plan.head.name}: scheduler",
+        *([] if plan.shared.job else [f"  {plan.head.name}: scheduler"]),
         *shapes(plan, most),
         *(f"warning: {line}" for line in text.few([*plan.warnings, *warnings], most, "; see --dry-run")),
     ]

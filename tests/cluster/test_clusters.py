@@ -88,3 +88,34 @@ def test_up_under_salloc(user):
 def test_a_job_whose_id_sbatch_does_not_give_is_found_there(user):
     user.write("bin/sbatch", '#!/bin/sh\nexec /usr/bin/sbatch "$@" >/dev/null\n', 0o755)
     assert "\nother\n" in user.run(["sh", "-c", f"PATH=$PWD/bin:$PATH daskslurm submit -M other {WHERE}"])
+
+
+def groups_of(user):
+    return {group["group"]: group for group in json.loads(user.run("daskslurm status --json"))[0]["groups"]}
+
+
+def test_a_group_on_the_other_cluster(user):
+    user.env["DASK_CONFIG"] = str(user.write("far.yaml", "daskslurm: {presets: {far: {clusters: other}}}"))
+    job = user.up("-N1", "--adapt far=1:1").expect("has joined group far")
+    assert re.fullmatch(r"node01: node01\nnode03@\d+: node03\n", user.run("daskslurm exec -- hostname"))
+    user.run("daskslurm down")
+    job.wait()
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [("MaxSubmitJobsPerUser", "QOSMaxSubmitJobPerUserLimit"), ("MaxJobsPerUser", "QOSMaxJobsPerUser")],
+)
+def test_a_qos_limit_holds_a_group_back_and_does_not_pause_it(lab, user, limit, reason):
+    def set_limit(value):
+        lab.login.root("sacctmgr", "-i", "modify", "qos", "normal", "set", f"{limit}={value}", check=False)
+
+    set_limit(2)
+    try:
+        job = user.up("-N1", "--adapt 3:3").expect("has joined")
+        wait_until(lambda: reason in (groups_of(user)["default"]["note"] or ""), lambda: job.log, pause=0.5)
+    finally:
+        set_limit(-1)
+    wait_until(lambda: groups_of(user)["default"]["nodes"] == 3, lambda: job.log, pause=0.5)
+    user.run("daskslurm down")
+    assert "paused" not in job.wait()

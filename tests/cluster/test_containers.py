@@ -73,3 +73,11 @@ def test_a_bad_image_gets_one_report(user, python, fault, cause):
     }[fault]()
     log = user.up("-N4", ["--python", bad, "--", "true"]).wait(69)
     assert len(re.findall(cause, log)) == 1 and len(log.splitlines()) <= 7, log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("start", ["--workers-per-node=0", "--scheduler=here"])
+def test_further_jobs_run_in_the_image(user, python, start):
+    code = "import distributed, sys; print('in', distributed.Client().submit(lambda: sys.prefix).result(60))"
+    log = user.run(["daskslurm", "submit", start, "--adapt=0:1", "--python", python, "--", "python", "-c", code])
+    assert "\nin /opt/env\n" in log, log

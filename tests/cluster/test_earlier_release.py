@@ -31,6 +31,7 @@ def test_its_live_cluster_and_its_ended_job(user, earlier):
     assert user.python("import daskslurm; print(daskslurm.connect().submit(sum, [1, 2]).result())").endswith("3\n")
     assert "2 workers on 2 nodes" in user.python(f"import daskslurm; print(daskslurm.Cluster.from_name({job.id}))")
     assert "Start worker at" in user.run("daskslurm logs --node node02")
+    assert "runs an earlier release" in user.run("daskslurm scale --nodes 3", status=2)
     assert "did not mark" in user.run("daskslurm logs --printed", status=69)
     assert "has stopped" in user.run("daskslurm down") and "(exit 0)" in job.wait()
     ended = json.loads(user.run(f"daskslurm status --json {job.id}"))

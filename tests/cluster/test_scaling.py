@@ -227,6 +227,7 @@ def test_joining_by_hand_and_jobs_that_cannot(user, firewall):
     first = user.up("-w node01 -c1", "--name sea --start-timeout 20 --node-timeout 5").ready()
     joined = user.up("-w node0[2-3] -c1", "--join sea").expect("joined the cluster of job")
     assert "2 workers on 2 nodes, tcp on ib0" in joined.log and status(user, first)["workers"] == 3
+    assert ": scheduler" not in joined.log
     firewall("node04", 'oifname "ib0" drop', hook="output")
     assert "cannot reach the cluster over ib0" in user.up("-w node04 -c1", "--join sea").wait(69)
     assert "mode is ucx here, and tcp in the cluster" in user.up("-c1", "--join sea --mode ucx").wait(2)
@@ -416,3 +417,14 @@ def test_what_is_longer_than_any_job_fails(user, what):
         """,
         deadline=330,
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("start", ["salloc -N2", "srun -N2"])
+def test_tasks_of_a_bare_srun_scale_and_any_allocation_joins(user, start):
+    first = user.batch("-N1", "srun daskslurm up --adapt 2:2").expect("has joined")
+    terminal = user.terminal(f"{start} daskslurm up --join {first.id}")
+    terminal.expect("joined the cluster of job")
+    user.run("daskslurm down")
+    assert "has stopped" in terminal.wait() and first.wait()
+    assert_no_job_is_left(user)

@@ -56,6 +56,18 @@ def test_the_main_job_and_the_verbs(at, user, names):
     job.wait()
 
 
+@pytest.mark.parametrize(
+    "names",
+    [STRICT, *(pytest.param((name,), marks=pytest.mark.long) for name in SITES if name != NEWER_SLURM)],
+    ids="+".join,
+)
+def test_a_further_job_is_accepted_where_the_first_was(at, user, names):
+    at(*names)
+    wait = "import distributed; distributed.Client().wait_for_workers(2, timeout=60)"
+    log = user.run(["daskslurm", "submit", "-t10", "--workers-per-node=1", "--adapt=2:2", "--", "python", "-c", wait])
+    assert "has joined group default" in log and "has not joined" not in log, log
+
+
 def test_whole_nodes_with_little_of_their_memory_are_warned_of(at, user):
     at("little-memory-by-default")
     warning = "holds whole nodes, but only 1 GiB of the 4 GiB of each; pass --mem=0"

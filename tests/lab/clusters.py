@@ -42,6 +42,7 @@ def second_cluster(lab):
         "AccountingStorageType": "accounting_storage/slurmdbd",
         "AccountingStorageHost": "login",
         "AccountingStoragePass": "{lab}/munge/socket",
+        "AccountingStorageEnforce": "limits,qos",
     }
     with ExitStack() as undo:
         undo.callback(shutil.rmtree, own)
@@ -60,6 +61,8 @@ def second_cluster(lab):
         undo.enter_context(sites.at(lab, sites.Site(accounting)))
         _start(lab, own, undo)
         wait_until(lambda: login.root("sinfo", "-Mother", "-ho", "%T", check=False).split()[-1:] == ["idle"], "other")
+        login.root("sacctmgr", "-i", "add", "account", "all")
+        login.root("sacctmgr", "-i", "add", "user", "owner", "account=all")
         yield
 
 

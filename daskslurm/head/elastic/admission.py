@@ -44,7 +44,7 @@ def linked(step: Step, hello: JobHello) -> None:
         return
     groups.open_up(step)
     group = elastic.groups.setdefault(hello.group, Group(hello.group, hello.resources))
-    job = elastic.orders.get(hello.order) or Job(group.name, JobState.JOINING, 0, step.now, counted=group.adapts)
+    job = elastic.orders.get(hello.order) or Job(group.name, JobState.JOINING, 0, step.now, counted=False)
     if job.name:
         step.do(TellSubmitter(Forget(job.name)))
     job.state, job.reason, job.id, job.cluster, job.run = (

@@ -93,6 +93,8 @@ def _resize(step: Step, group: Group, work: Work) -> None:
         return
     own = state.elastic.jobs_of(group)
     jobs = {str(index): job for index, job in enumerate(own) if job.counted and not job.forced}
+    by_hand = sum(job.capacity.threads for job in own if job.capacity and not job.counted and not job.forced)
+    work = replace(work, threads=max(0, work.threads - by_hand))
     candidates = []
     for key, job in jobs.items():
         load = _load(state, job.id) if job.capacity else JobLoad()
