@@ -8,9 +8,6 @@ COLUMNS = {
     "merged": ("job start to result (s)", 1),
     "memory": ("node PSS (MiB)", 2**20),
     "release": ("release (s)", 1),
-    "seconds": ("waiting for results (s)", 1),
-    "node_seconds": ("node-seconds", 1),
-    "calls": ("calls to sbatch and scancel", 1),
 }
 
 
@@ -36,6 +33,13 @@ def _peers(title, results):
         ["**ratio to the best peer**", *(results[OURS][name] / min(own[name] for own in peers) for name in names)]
     )
     return _table(title, ["", *(COLUMNS[name][0] for name in names)], rows)
+
+
+def _bursts(results):
+    rows, measured = [], _rows(results, "seconds", "node_seconds", "calls")
+    for ours, peer in zip(measured[::2], measured[1::2], strict=True):
+        rows += [ours, peer, ["**ratio**", *(one / other for one, other in zip(ours[1:], peer[1:], strict=True))]]
+    return _table("Three bursts", ["", "waiting for results (s)", "node-seconds", "calls to sbatch and scancel"], rows)
 
 
 def _security(results):
@@ -83,7 +87,7 @@ def tables(results):
         "faults": lambda own: _table(
             "Fault to nodes released", ["", "seconds", "target"], _rows(own, "seconds", "target")
         ),
-        "bursts": lambda own: _peers("Three bursts", own),
+        "bursts": _bursts,
         "time-limit": lambda own: _table(
             "Three times the time limit",
             ["", "answer", "finished tasks run again", "seconds", "node-seconds"],

@@ -12,7 +12,8 @@ from daskslurm.protocol.message import Beat
 from daskslurm.rundir.records import Size
 from tests.unit.simulated_jobs import ElasticWorld
 
-LAUNCHERS = ("daskslurm", "SLURMCluster, tuned", "SLURMCluster")
+# In pairs that keep an idle job equally long. SLURMCluster does so for 3 s by default.
+PAIRS = (("daskslurm, tuned", "SLURMCluster, tuned"), ("daskslurm, idle for 3 s", "SLURMCluster"))
 QUEUE_WAIT = 10
 
 
@@ -47,16 +48,17 @@ def _once(site, workload, launcher, nodes):
 
 
 def bursts(site, repeats, nodes):
-    runs = {launcher: [] for launcher in LAUNCHERS}
+    runs = {launcher: [] for pair in PAIRS for launcher in pair}
     for _ in range(repeats):
-        for launcher in LAUNCHERS:
+        for launcher in runs:
             runs[launcher].append(_once(site, "bursts", launcher, nodes))
     return {launcher: medians(own) for launcher, own in runs.items()}
 
 
 def time_limit(site, nodes):
     """Half of the nodes are left for the jobs that take over."""
-    return {launcher: _once(site, "chains", launcher, nodes // 2) for launcher in LAUNCHERS}
+    launchers = ("daskslurm", "SLURMCluster, tuned", "SLURMCluster")
+    return {launcher: _once(site, "chains", launcher, nodes // 2) for launcher in launchers}
 
 
 class _TimedWorld(ElasticWorld):

@@ -2,7 +2,6 @@
 
 import asyncio
 import html
-import math
 import threading
 import time
 import warnings
@@ -47,23 +46,6 @@ class _Done(NoOpAwaitable):
 
     def _ipython_display_(self) -> None:
         """A cell that ends in `close()` shows nothing."""
-
-
-class _Adaptive:
-    """What Dask's widget and its users expect of `adapt`. The adapting itself is done by the cluster's head."""
-
-    def __init__(self, size: Size, hold: Callable[[], None]) -> None:
-        self.minimum, self.maximum = size.minimum, math.inf if size.maximum is None else size.maximum
-        self.periodic_callback = True
-        self._hold = hold
-
-    def stop(self) -> None:
-        """Keep the size that the group has now."""
-        if self.periodic_callback:
-            self._hold()
-
-    def _ipython_display_(self) -> None:
-        """A cell that ends in `adapt()` shows nothing."""
 
 
 class Cluster(DaskCluster):
@@ -112,7 +94,7 @@ class Cluster(DaskCluster):
         self._starting: asyncio.Future[None] | None = None
         self._abandoned = threading.Event()
         self._is_new = self._makes_widget = self._supports_scaling = False
-        self._adapting: dict[str, _Adaptive] = {}  # by group
+        self._adapting: dict[str, scaling.Adaptive] = {}  # by group
         self.job_id = self.scheduler_file = ""
         super().__init__(quiet=quiet, name=order and order.settings.name)
         if not loop:
@@ -326,14 +308,8 @@ class Cluster(DaskCluster):
         run = self._started_run()
         idle_after = scaling.cluster_settings(run).idle_after if idle_after is None else idle_after
         size = sizes.adaptive((minimum, maximum), (minimum_nodes, maximum_nodes), idle_after, others)
-        name, cluster = self._ask_for(size, group), weakref.proxy(self)
-
-        def hold() -> None:
-            answer = control.ask(run, ListJobs)
-            nodes = next((one.wanted_nodes for one in (answer.groups if answer else ()) if one.name == name), 0)
-            cluster.scale(nodes=nodes, group=group)
-
-        self._adapting[name] = adaptive = _Adaptive(size, hold)
+        name = self._ask_for(size, group)
+        self._adapting[name] = adaptive = scaling.Adaptive(run, size, group, name)
         self._adaptive = adaptive
         return adaptive
 

@@ -16,15 +16,19 @@ CHAIN_SECONDS, TASK_SECONDS = 180, 2
 def make(launcher, minutes, least, most):
     arguments = ["--exclusive", *json.loads(os.environ["SBATCH_ARGUMENTS"])]
     shape = {"cores": WORKERS, "processes": WORKERS, "memory": f"{900 * WORKERS}MB", "walltime": f"00:{minutes:02}:00"}
-    if launcher == "daskslurm":
+    tuned = launcher.endswith("tuned")
+    if launcher.startswith("daskslurm"):
         import daskslurm
 
         cluster = daskslurm.Cluster(scheduler="here", threads_per_worker=1, job_extra_directives=arguments, **shape)
-        cluster.adapt(minimum_nodes=least, maximum_nodes=most, idle_after=IDLE_AFTER)
+        cluster.adapt(
+            minimum_nodes=least,
+            maximum_nodes=most,
+            idle_after=IDLE_AFTER if tuned else 3 if "3 s" in launcher else None,
+        )
         return cluster
     from dask_jobqueue import SLURMCluster
 
-    tuned = launcher.endswith("tuned")
     lifetime = ["--lifetime=40s", "--lifetime-stagger=4s"] if tuned and minutes == 1 else []
     cluster = SLURMCluster(
         **shape,

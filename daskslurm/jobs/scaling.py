@@ -1,5 +1,6 @@
 """Asking a cluster for a size, from its options or while it runs."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,20 +54,44 @@ def cluster_settings(run: RunDirectory) -> Settings:
 
 
 def ask_for(run: RunDirectory, size: Size, group: str | None) -> tuple[GroupRow, str]:
-    """Returns the group as it stands, and a note if it cannot become that small."""
+    """Returns the group as it stands, and a note if it cannot have that size."""
     wanted = wish(size, group, settings := cluster_settings(run))
-    answer = control.ask(run, hellos.Scale, scaling=wanted)
-    if not answer or answer.stopping or not answer.groups:
-        how = "has stopped" if answer or run.read(Outcome) else "does not answer from this host"
-        raise DaskSlurmError(f"the cluster of job {run.job.id} {how}", f"see `daskslurm status {run.job.id}`")
+    answer = _answered(run, control.ask(run, hellos.Scale, scaling=wanted))
     row = next((one for one in answer.groups if one.name == wanted.group), answer.groups[0])
-    note = ""
+    note = row.note
     if settings.has_workers and row is answer.groups[0] and size.maximum is not None:
         first = answer.jobs[0]
         if (count := first.workers if size.in_workers else first.nodes) > size.maximum:
             kept = text.count(count, "worker" if size.in_workers else "node")
             note = f"the first job, {first.job}, is never scaled away, so {kept} will stay"
     return row, note
+
+
+class Adaptive:
+    """What Dask's widget and its users expect of `adapt`. The adapting itself is done by the cluster's head."""
+
+    def __init__(self, run: RunDirectory, size: Size, group: str | None, name: str) -> None:
+        self.minimum, self.maximum = size.minimum, math.inf if size.maximum is None else size.maximum
+        self.periodic_callback = True  # the widget takes it to mean that the cluster adapts
+        self._run, self._group, self._name = run, group, name
+
+    def stop(self) -> None:
+        """Keep the size that the group has now."""
+        if self.periodic_callback and not self._run.read(Outcome):
+            answer = _answered(self._run, control.ask(self._run, hellos.ListJobs))
+            nodes = next(one.wanted_nodes for one in answer.groups if one.name == self._name)
+            ask_for(self._run, Size(nodes, nodes), self._group)
+        self.periodic_callback = False
+
+    def _ipython_display_(self) -> None:
+        """A cell that ends in `adapt()` shows nothing."""
+
+
+def _answered(run: RunDirectory, answer: Answer | None) -> Answer:
+    if not answer or answer.stopping or not answer.groups:
+        how = "has stopped" if answer or run.read(Outcome) else "does not answer from this host"
+        raise DaskSlurmError(f"the cluster of job {run.job.id} {how}", f"see `daskslurm status {run.job.id}`")
+    return answer
 
 
 def check_prospects(answer: Answer) -> None:

@@ -178,3 +178,10 @@ def test_a_command_that_shuts_its_scheduler_down_gives_the_jobs_back(seed):
     world.at(30, lambda: world.agents[HEAD].say(roles.SchedulerClosed()))
     assert world.run().status == 0
     assert len(world.jobs) == 3 and all(job.ended_at < 35 for job in world.jobs.values())
+
+
+def test_no_job_is_submitted_near_the_end_of_the_first():
+    world = ElasticWorld(fixed(0), limit=300, command_takes=280)
+    world.at(200, lambda: world.scale(fixed(2)))
+    world.run()
+    assert not world.jobs and "near its end" in world.actions(actions.AnswerVisitor)[0].answer.groups[0].note

@@ -49,6 +49,7 @@ def ask_for(step: Step, wish: Scaling) -> None:
         group.submit_at = 0
     for job in state.elastic.jobs_of(group):
         job.counted, job.stays_until = True, 0
+        job.reason = "" if job.state is JobState.RUNNING else job.reason
 
 
 def _guess(state: ClusterState, group: Group, settings: Settings) -> Capacity:

@@ -49,6 +49,8 @@ def _group_row(state: ClusterState, group: Group) -> GroupRow:
     limit = queueing.limit_of(group, jobs)
     stays = next((f"job {job.id} {job.reason}" for job in jobs if job.state is JobState.RUNNING and job.reason), "")
     note = "; ".join(group.pause) if group.pause else f"held back by {limit}" if limit else stays
+    if not note and state.allocations[state.request.job].warned:
+        note = "the first job is near its end, so no job is submitted"
     wanted += group.missing * group.new_job.nodes
     return GroupRow(
         group.name, group.size, running.nodes, running.workers, wanted, note, bool(group.pause), bool(limit)
