@@ -81,7 +81,7 @@ def tick(step: Step) -> None:
 def tell_usage(step: Step) -> None:
     step.state.usage_told_at = step.now
     if reports := [node.usage for node in step.state.nodes.values() if node.usage]:
-        fullest = max(reports, key=lambda one: one.peak_memory / (one.memory_limit or 1))
+        fullest = max(reports, key=lambda one: one.fullness)
         total = roles.WorkerUsage(sum(one.cpu_seconds for one in reports), fullest.peak_memory, fullest.memory_limit)
         step.do(TellCluster(member.JobUsage(total)))
 

@@ -6,6 +6,7 @@ from daskslurm import text
 from daskslurm.errors import Status
 from daskslurm.head import joined, verdict
 from daskslurm.head.actions import AskSlurm, SetEnding, Step, Store, TellJob
+from daskslurm.head.elastic.state import Job
 from daskslurm.head.events import SlurmAnswered
 from daskslurm.head.state import Allocation, Ending
 from daskslurm.protocol.member import ClusterEnding
@@ -17,7 +18,7 @@ _ASK_EVERY, _ASK_WHILE_WARNED = 45.0, 15.0
 _ASK_EVERY_IF_JOINED = 120.0  # there may be hundreds of such jobs
 
 
-def warning_time(allocation: Allocation, grace: float) -> float:
+def warning_time(allocation: Allocation | Job, grace: float) -> float:
     return math.inf if allocation.ends_at is None else allocation.ends_at - min(grace, allocation.length / 2)
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from daskslurm.errors import Status
-from daskslurm.head.elastic.rows import held_for
+from daskslurm.head.elastic.state import Job
 from daskslurm.head.state import ClusterState
 from daskslurm.plan import fit
 
@@ -25,7 +25,7 @@ def figures(state: ClusterState, now: float) -> dict[str, Any]:
     thread_seconds = threads * served + sum(own * max(0, min(job.ended_at or now, now) - at) for job, own, at in joined)
     if joined:  # on average
         threads = round(thread_seconds / max(served, 1))
-    fullest = max([*reports.values(), *theirs], key=lambda one: one.peak_memory / (one.memory_limit or 1), default=None)
+    fullest = max([*reports.values(), *theirs], key=lambda one: one.fullness, default=None)
     has_gpus = bool(joined) or any(worker.gpu for node in state.plan.nodes.values() for worker in node.workers)
     found = {
         "ready_seconds": state.ready.seconds if state.ready else round(state.age + state.ready_at, 2),
@@ -45,8 +45,12 @@ def figures(state: ClusterState, now: float) -> dict[str, Any]:
     if history := state.elastic.history:
         first = 0 if state.settings.outside_slurm else len(state.nodes) * (state.age + now)
         found["further_jobs"] = len(history)
-        found["node_seconds"] = first + sum(job.nodes * held_for(job, now) for job in history)
+        found["node_seconds"] = first + sum(job.nodes * _held_for(job, now) for job in history)
     return found | {"hint": hint(found, state.short_of_memory), "sbatch_flags": _flags(state, found)}
+
+
+def _held_for(job: Job, now: float) -> float:
+    return 0 if job.started_at is None else (now if job.ended_at is None else job.ended_at) - job.started_at
 
 
 def _fullness(found: dict[str, Any]) -> float:

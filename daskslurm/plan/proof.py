@@ -97,9 +97,7 @@ def judge_outward(
         node = node_of[finding.worker]
         if finding.silent or finding.unreachable:
             cause = f"workers here cannot reach worker {finding.peer} of the cluster"
-            proof.faults.setdefault(
-                node.name, DaskSlurmError(cause, f"{_FIREWALL}; {_RAILS}" if mode == "ib" else _FIREWALL)
-            )
+            proof.faults.setdefault(node.name, DaskSlurmError(cause, _link_fix(mode)))
         elif finding.device_error and mode != "tcp":
             cause = f"UCX cannot move GPU memory to worker {finding.peer}: {finding.device_error}"
             proof.faults.setdefault(node.name, DaskSlurmError(cause, CUDA_FIX))
@@ -132,9 +130,13 @@ def _gpu_faults(
     return faults
 
 
+def _link_fix(mode: str) -> str:
+    return f"{_FIREWALL}; {_RAILS}" if mode == "ib" else _FIREWALL
+
+
 def _link_faults(findings: Sequence[Finding], node_of: dict[str, NodePlan], mode: str) -> dict[str, DaskSlurmError]:
     faults = {}
-    fix = f"{_FIREWALL}; {_RAILS}" if mode == "ib" else _FIREWALL
+    fix = _link_fix(mode)
     for finding in findings:
         node = node_of[finding.worker].name
         if finding.silent:

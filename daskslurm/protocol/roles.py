@@ -219,6 +219,10 @@ class WorkerUsage(ToHead, kind="worker-figures"):
     peak_memory: int  # of the worker that came nearest to its limit
     memory_limit: int
 
+    @property
+    def fullness(self) -> float:
+        return self.peak_memory / (self.memory_limit or 1)
+
 
 @dataclass(frozen=True)
 class WorkersStarted(ToHead, kind="started"):

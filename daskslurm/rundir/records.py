@@ -127,7 +127,6 @@ class JobRow:
     hosts: tuple[str, ...] = ()
     workers: int = 0
     reason: str = ""  # why it waits, drains or has ended
-    seconds: float = 0  # for which it has held its nodes
     seconds_left: float | None = None
     cluster: str = ""  # Slurm's
     run: str = ""  # the path of its directory

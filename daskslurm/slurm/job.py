@@ -15,7 +15,7 @@ _NO_LIMIT = ("UNLIMITED", "Partition_Limit")
 # Slurm shows these in place of RUNNING, for as long as a signal or a change of size is on its way to the nodes.
 _STILL_RUNNING = ("SIGNALING", "RESIZING")
 _ASKED = (
-    *("Account", "QOS", "Features", "Reservation", "OverSubscribe", "NumCPUs", "NumNodes"),
+    *("Account", "QOS", "Features", "Reservation", "OverSubscribe", "NumCPUs"),
     *("MinMemoryNode", "MinMemoryCPU", "MemPerTres", "TresPerNode", "TresPerJob", "TresPerTask"),
 )
 # gpu:2(IDX:0-1) or gpu:a100=2; for GPUs with no device files, gpu(CNT:2) or gpu:a100(CNT:2).

@@ -144,9 +144,9 @@ def verified(step: Step, message: roles.Verified) -> None:
         step.do(TellJob(job.run, message))
 
 
-def unlink(step: Step, job: Job, cause: str) -> None:
+def unlink(step: Step, job: Job, cause: str, fix: str = "") -> None:
     if job.is_live:
-        leaving.fail(step, job, cause, f"see `daskslurm logs {job.id}`")
+        leaving.fail(step, job, cause, fix or f"see `daskslurm logs {job.id}`")
     del step.state.elastic.links[job.run]
     step.do(DropLink(job.run))
 
@@ -156,6 +156,4 @@ def check_silences(step: Step) -> None:
     for job in list(step.state.elastic.links.values()):
         if step.now > job.heard_at + longest_silence(timeout):
             cause = f"its first node died or is cut off: silent for {text.duration(timeout)}"
-            if job.is_live:
-                leaving.fail(step, job, cause, deaths.ASK_ADMINISTRATORS)
-            unlink(step, job, cause)
+            unlink(step, job, cause, deaths.ASK_ADMINISTRATORS)

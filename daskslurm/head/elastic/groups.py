@@ -74,9 +74,12 @@ def first_job(state: ClusterState) -> Capacity:
     return Capacity(len(nodes), len(workers), sum(worker.threads for worker in workers), memory)
 
 
+def first_jobs_share(state: ClusterState, group: Group) -> Capacity:
+    return first_job(state) if group.name == state.request.group else Capacity()
+
+
 def running(state: ClusterState, group: Group) -> Capacity:
-    first = first_job(state) if group.name == state.request.group else Capacity()
-    jobs = state.elastic.jobs_of(group)
+    first, jobs = first_jobs_share(state, group), state.elastic.jobs_of(group)
     return sum((job.capacity for job in jobs if job.capacity and job.state is JobState.RUNNING), first)
 
 

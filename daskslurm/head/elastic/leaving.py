@@ -8,6 +8,7 @@ from daskslurm.head.actions import Step, TellJob, TellSubmitter
 from daskslurm.head.elastic import groups
 from daskslurm.head.elastic.state import Group, Job
 from daskslurm.head.state import ClusterState
+from daskslurm.head.time_limit import warning_time
 from daskslurm.protocol import roles
 from daskslurm.protocol.member import Dismiss
 from daskslurm.protocol.submitter import Cancel
@@ -93,7 +94,7 @@ def drain_time(state: ClusterState, job: Job) -> float:
     own = state.allocations[state.request.job].ends_at
     if job.ends_at is None or (own is not None and job.ends_at >= own):
         return math.inf
-    return job.ends_at - min(state.settings.grace, job.length / 2)
+    return warning_time(job, state.settings.grace)
 
 
 def check_clock(step: Step, job: Job, changed: bool = False) -> None:

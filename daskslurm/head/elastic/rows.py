@@ -4,15 +4,10 @@ from daskslurm.head.actions import Step, Store
 from daskslurm.head.elastic import groups, queueing
 from daskslurm.head.elastic.state import Group, Job
 from daskslurm.head.state import ClusterState
-from daskslurm.plan.scaling import Capacity
 from daskslurm.protocol.hellos import GroupRow
 from daskslurm.rundir.records import JobRow, Jobs, JobState
 
 _STORE_EVERY, _ROWS_A_SECOND = 0.5, 100
-
-
-def held_for(job: Job, now: float) -> float:
-    return 0 if job.started_at is None else (now if job.ended_at is None else job.ended_at) - job.started_at
 
 
 def _row(job: Job, now: float) -> JobRow:
@@ -24,7 +19,6 @@ def _row(job: Job, now: float) -> JobRow:
         hosts=job.hosts,
         workers=job.capacity.workers if job.capacity else 0,
         reason=job.reason,
-        seconds=held_for(job, now),
         seconds_left=None if job.ends_at is None or not job.is_live else max(0, job.ends_at - now),
         cluster=job.cluster,
         run=job.run,
@@ -37,12 +31,12 @@ def live_jobs(state: ClusterState, now: float) -> tuple[JobRow, ...]:
         return others
     hosts, ends_at = tuple(node.name for node in state.members()), state.allocations[state.request.job].ends_at
     workers, left = groups.first_job(state).workers, None if ends_at is None else max(0, ends_at - now)
-    first = JobRow(state.request.job, state.request.group, JobState.RUNNING, len(hosts), hosts, workers, "", now, left)
+    first = JobRow(state.request.job, state.request.group, JobState.RUNNING, len(hosts), hosts, workers, "", left)
     return (first, *others)
 
 
 def _group_row(state: ClusterState, group: Group) -> GroupRow:
-    first = groups.first_job(state) if group.name == state.request.group else Capacity()
+    first = groups.first_jobs_share(state, group)
     jobs = state.elastic.jobs_of(group)
     running = groups.running(state, group)
     wanted = first.nodes + sum(job.nodes for job in jobs if job.state is not JobState.DRAINING)

@@ -10,7 +10,7 @@ from daskslurm.head.elastic import groups, leaving, queueing
 from daskslurm.head.elastic.state import Group, Job
 from daskslurm.head.state import ClusterState
 from daskslurm.plan import scaling
-from daskslurm.plan.scaling import Candidate, Capacity, JobLoad, Need, Work
+from daskslurm.plan.scaling import Candidate, JobLoad, Need, Work
 from daskslurm.protocol import roles
 from daskslurm.rundir.records import JobState
 
@@ -50,7 +50,7 @@ def has_prospects(state: ClusterState, group: Group) -> bool:
 
 
 def _has_workers_in_sight(state: ClusterState, group: Group) -> bool:
-    return (group.name == state.request.group and groups.first_job(state).workers > 0) or has_prospects(state, group)
+    return groups.first_jobs_share(state, group).workers > 0 or has_prospects(state, group)
 
 
 def _home(state: ClusterState, need: Need) -> Group | None:
@@ -103,7 +103,7 @@ def _resize(step: Step, group: Group, work: Work) -> None:
         capacity = job.capacity or replace(group.new_job, nodes=job.nodes)
         expiring, stays = _is_expiring(step, group, job), step.now < job.stays_until
         candidates.append(Candidate(key, job.state, capacity, job.needed_at, load, expiring, stays))
-    first = groups.first_job(state) if group.name == state.request.group else Capacity()
+    first = groups.first_jobs_share(state, group)
     most_new = 0 if state.allocations[state.request.job].warned else queueing.room(group, own)
     decision = scaling.decide(size, work, first, candidates, group.new_job, step.now, most_new)
     group.missing = decision.missing
