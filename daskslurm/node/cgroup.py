@@ -26,10 +26,24 @@ def _directories(controller: str, proc: Path) -> list[Path]:
     return []
 
 
+def memory_limits(proc: Path = PROC) -> dict[Path, int]:
+    """Of each cgroup that has one."""
+    files, found = ("memory.limit_in_bytes", "memory.max", "memory.high"), {}
+    for path in _directories("memory", proc):
+        if limits := [limit for name in files if (limit := sysfs.number(path / name)) and limit < 2**62]:
+            found[path] = min(limits)
+    return found
+
+
 def memory_limit(proc: Path = PROC) -> int | None:
-    files = ("memory.limit_in_bytes", "memory.max", "memory.high")
-    limits = [sysfs.number(path / name) for path in _directories("memory", proc) for name in files]
-    return min((limit for limit in limits if limit and limit < 2**62), default=None)
+    return min(memory_limits(proc).values(), default=None)
+
+
+def memory_held(path: Path) -> int:
+    """Without the cached files, which the kernel drops when it must."""
+    amounts = re.findall(r"^(total_rss|total_shmem|anon|shmem) (\d+)", sysfs.read(path / "memory.stat"), re.MULTILINE)
+    first_version = [amount for name, amount in amounts if name.startswith("total_")]
+    return sum(map(int, first_version or (amount for _, amount in amounts)))
 
 
 def cpu_quota(proc: Path = PROC) -> int | None:

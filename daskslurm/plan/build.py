@@ -6,7 +6,7 @@ from dataclasses import replace
 from daskslurm import text
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.interfaces import Interface
-from daskslurm.plan import checks, devices, modes, sizing, threads
+from daskslurm.plan import allocator, checks, devices, modes, sizing, threads
 from daskslurm.plan.model import Host, NodePlan, Plan, Role, Shared, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
@@ -58,6 +58,7 @@ def make_plan(
             preload=settings.preload,
             collections=collections,
             fork=settings.start_method == "forkserver",
+            tuning=settings.tuning == "on",
         ),
         reason=reason,
         network=str(network),
@@ -81,8 +82,9 @@ def make_joining_plan(nodes: Sequence[NodeFacts], network: Network, settings: Se
         return tuple(replace(one, name=f"{node.name}@{host.shared.job}-{index}") for index, one in enumerate(workers))
 
     shapes = for_each(nodes, shape)
+    fork, tuning = settings.start_method == "forkserver", settings.tuning == "on"
     return Plan(
-        shared=replace(host.shared, preload=settings.preload, fork=settings.start_method == "forkserver"),
+        shared=replace(host.shared, preload=settings.preload, fork=fork, tuning=tuning),
         reason="",
         network=str(network),
         nodes=for_each(
@@ -116,7 +118,7 @@ def _plan_node(
     node: NodeFacts, workers: tuple[WorkerShape, ...], network: Network, mode: modes.Mode, settings: Settings, seed: str
 ) -> NodePlan:
     member = network.members[node.name]
-    ours = _process_env(node, seed, workers)
+    ours = _layer(_process_env(node, seed, workers), Role(allocator.for_workers(node, workers, settings)))
     if checks.cannot_spill(node, settings):
         ours = _layer(ours, _NO_SPILLING)
     ours = _layer(ours, devices.for_workers(node, settings))
@@ -128,6 +130,8 @@ def _plan_node(
         ucx_libraries=node.ucx.libraries if mode.ucx else "",
         workers=workers,
         worker_role=_role(node, member.name, mode, settings, ours, _for_workers(settings)),
+        memory=node.memory,
+        keeps_memory=allocator.keeps_memory(node, settings),
     )
 
 
@@ -136,7 +140,7 @@ def _process_env(node: NodeFacts, seed: str, workers: Sequence[WorkerShape]) -> 
     env = threads.caps(node, workers)
     # An idle OpenBLAS thread spins for 2**28 cycles, a tenth of a second, from the import on. This is the exponent.
     env["OPENBLAS_THREAD_TIMEOUT"] = "20"
-    return Role(env | {"MALLOC_TRIM_THRESHOLD_": "65536", "PYTHONHASHSEED": seed})
+    return Role(env | allocator.as_under_nanny(node) | {"PYTHONHASHSEED": seed})
 
 
 def _layer(*weakest_first: Role) -> Role:

@@ -11,6 +11,9 @@ if TYPE_CHECKING:  # the fork server needs none of it
     from daskslurm.node.facts import NodeFacts
 
 T = TypeVar("T")
+TUNABLES = "GLIBC_TUNABLES"
+# With larger caches for each thread, small blocks seldom need the arena's lock.
+ONE_ARENA = "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=2000"
 
 
 class Refusal(DaskSlurmError):
@@ -81,6 +84,8 @@ class NodePlan:
     workers: tuple[WorkerShape, ...]
     worker_role: Role
     other_addresses: tuple[str, ...] = ()  # on which the scheduler listens too, for jobs that have yet to choose
+    memory: int = 0  # the job's, on this node
+    keeps_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class Shared:
     fork: bool
     job: str = ""  # one that has joined a cluster
     group: str = ""
+    tuning: bool = False
 
 
 @dataclass(frozen=True)

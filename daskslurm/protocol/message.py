@@ -8,7 +8,7 @@ from daskslurm import codec
 
 # Raise it with any change to a message between the launcher, the head and the agents. A message whose
 # fields change gets a new kind too, since the first release reads any that it knows by name.
-VERSION = 4
+VERSION = 5
 _KINDS: dict[str, type["Message"]] = {}
 
 

@@ -13,9 +13,11 @@ from typing import Any
 import distributed
 from dask.typing import Key
 from distributed.preloading import process_preloads
-from distributed.worker_state_machine import FreeKeysEvent
+from distributed.worker_state_machine import FreeKeysEvent, StateMachineEvent
 
+from daskslurm.plan.model import ONE_ARENA, TUNABLES
 from daskslurm.runtime import mig
+from daskslurm.runtime.keeper import Keeper, Keeping
 from daskslurm.runtime.strict import StrictPreloads
 from daskslurm.runtime.worker_checks import Checks
 
@@ -34,6 +36,7 @@ class Worker(distributed.Worker):
         imports: Sequence[str],
         cpus: Sequence[int] = (),
         membership: Mapping[str, Any] = {},
+        keeping: Keeping | None = None,
         **kwargs: Any,
     ) -> None:
         if cpus:  # before any thread, pool or CUDA context exists
@@ -42,6 +45,8 @@ class Worker(distributed.Worker):
             Path("/proc/self/oom_score_adj").write_text("800")
         # Dask's log handlers keep standard error, and the agent marks all on standard output as printed.
         sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        if os.environ.get(TUNABLES) == ONE_ARENA:  # not for the programs that tasks start
+            del os.environ[TUNABLES]
         mig.answer_for_whole_gpus()
         if kwargs.get("protocol") == "ucx":
             from daskslurm.runtime import comm_ucx
@@ -59,6 +64,12 @@ class Worker(distributed.Worker):
         if group := membership.get("group"):
             self.state.total_resources.setdefault(group, self.state.nthreads)
             self.state.available_resources.setdefault(group, self.state.nthreads)
+        self._keeper = Keeper.start(self, keeping) if keeping else None
+
+    async def execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
+        if self._keeper:
+            self._keeper.task_starts()
+        return await super().execute(key, stimulus_id=stimulus_id)
 
     async def get_startup_information(self) -> dict[str, Any]:
         return {**await super().get_startup_information(), **self._membership}

@@ -14,8 +14,10 @@ from daskslurm.plan.model import WorkerShape
 from daskslurm.protocol import roles
 from daskslurm.protocol.link import Link
 from daskslurm.runtime import forks, keywords, private_names
+from daskslurm.runtime.keeper import Keeping
 from daskslurm.runtime.nanny import Nanny
 from daskslurm.runtime.private_names import Use
+from daskslurm.runtime.shortage import Shortage
 from daskslurm.runtime.spec import WORKERS, Spec
 from daskslurm.runtime.worker import Worker
 
@@ -101,11 +103,17 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
         for nanny in pooled:
             nanny.make_room = pools.make_room
     usage = Usage(nannies)
+    watches = [lambda: usage.keep_reporting(agent)]
+    if spec.node.keeps_memory and nannies:
+        shortage = Shortage(spec.node.memory)
+        watches.append(shortage.watch)
+        for nanny in nannies:
+            nanny.worker_kwargs["keeping"] = Keeping(spec.node.memory // len(nannies), shortage.flag)
 
     async def work() -> None:
         await asyncio.gather(*(nanny.start() for nanny in nannies))
         agent.send(roles.WorkersStarted(spec.spill))
-        await asyncio.gather(usage.keep_reporting(agent), report_close())
+        await asyncio.gather(*(watch() for watch in watches), report_close())
 
     async def report_close() -> None:
         await asyncio.gather(*(nanny.finished() for nanny in nannies))

@@ -8,6 +8,7 @@ from daskslurm.settings import kinds
 from daskslurm.settings.kinds import Kind
 
 CLIENT_PRELOAD_KEYS = ("distributed.client.preload", "distributed.client.preload-argv")
+_SWITCH = kinds.choice("on", "off", true="on", false="off")
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class Settings:
         None, kinds.COMMAND_LINE, "What starts Python on the nodes, such as `apptainer exec x.sif python`.", "this one"
     )
     start_method: str = _option("forkserver", kinds.choice("forkserver", "spawn"), "How workers are started.")
+    tuning: str = _option("on", _SWITCH, "Reuse freed memory in workers, and collect garbage less often.")
+    import_cache: str = _option("on", _SWITCH, "Read installed modules from one file that earlier jobs have filled.")
     security: str = _option("auth", kinds.choice("auth", "tls", "none"), "How other accounts are kept out.")
     fabric_check: str = _option(
         "warn",
