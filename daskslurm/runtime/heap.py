@@ -31,7 +31,8 @@ def is_glibcs() -> bool:
     """Not with another C library, or with an allocator from LD_PRELOAD."""
     if platform.libc_ver()[0] != "glibc":
         return False
-    return _address(ctypes.CDLL(None).malloc) == _address(ctypes.CDLL("libc.so.6").malloc)
+    # Not malloc itself, whose address in some builds of Python is a stub's.
+    return len({_address(ctypes.CDLL(name).malloc_usable_size) for name in (None, "libc.so.6")}) == 1
 
 
 def _addresses_are_free() -> bool:
@@ -79,7 +80,7 @@ class Heap:
     def give_back(self) -> None:
         self._trim(ctypes.c_size_t(0))
 
-    def give_back_in(self, seconds: float, then_every: float = 0) -> None:
-        """From a thread of glibc's, which needs no GIL. Each call replaces the last, and 0 calls it off."""
-        times = [part for span in (then_every, seconds) for part in divmod(int(span * 10**9), 10**9)]
-        self._timers.timer_settime(self._timer, 0, (ctypes.c_long * 4)(*times), None)
+    def give_back_every(self, seconds: float) -> None:
+        """From a thread of glibc's, which needs no GIL. Each call starts the wait anew, and 0 calls it off."""
+        span = divmod(int(seconds * 10**9), 10**9)
+        self._timers.timer_settime(self._timer, 0, (ctypes.c_long * 4)(*span, *span), None)

@@ -17,7 +17,7 @@ from daskslurm.runtime import heap
 logger = logging.getLogger("distributed.worker")
 
 _LOOK_EVERY, _IDLE_AFTER = 0.05, 1.0
-_STALL, _STALLED_TRIM_EVERY = 0.1, 1.0
+_SHORTEST_STALL, _LONGEST_STALL = 0.1, 0.5
 _DASKS_TARGET = 0.6
 _BELOW_DASK = 0.9
 _FILLED_BETWEEN_LOOKS = 2**28  # by one thread
@@ -38,7 +38,7 @@ class Keeper:
     def __init__(self, worker: distributed.Worker, keeping: Keeping) -> None:
         self._worker, self._node_is_short = worker, keeping.node_is_short
         manager = worker.memory_manager
-        limit = manager.memory_limit or keeping.share
+        limit = self._limit = manager.memory_limit or keeping.share
         fractions = (manager.memory_target_fraction, manager.memory_spill_fraction, manager.memory_pause_fraction)
         self._dask_acts_at = limit * min([_DASKS_TARGET, *filter(None, fractions)])
         self._dask_pauses_at = limit * (manager.memory_pause_fraction or 1)
@@ -77,23 +77,28 @@ class Keeper:
         self._give_back(at_any_cost=memory > self._dask_pauses_at)
         return self._measure()
 
+    @property
+    def _rest(self) -> float:
+        """A trim visits every free block, which is slow in a heap of millions. One slow trim has only freed much."""
+        return min(self._trim_costs) / _MOST_TIME_TRIMMING
+
     def _give_back(self, at_any_cost: bool = False) -> None:
         self._heap.stop_keeping()
         began = time.monotonic()
-        # A trim visits every free block, which is slow in a heap of millions. One slow trim has only freed much.
-        if at_any_cost or began - self._trimmed_at > min(self._trim_costs) / _MOST_TIME_TRIMMING:
+        if at_any_cost or began - self._trimmed_at > self._rest:
             self._heap.give_back()
             self._trimmed_at = time.monotonic()
             self._trim_costs.append(self._trimmed_at - began)
 
     def _look(self) -> None:
-        if self._resident() > self._ceiling or self._node_is_short.poll():
+        resident = self._resident()
+        if resident > self._ceiling or self._node_is_short.poll():
             self._give_back()
         else:
             self._heap.keep()
         # A task that holds the GIL keeps us from looking, and may fill memory meanwhile.
-        patience = max(_STALL, min(self._trim_costs) / _MOST_TIME_TRIMMING)
-        self._heap.give_back_in(patience, max(patience, _STALLED_TRIM_EVERY))
+        to_fill = (self._limit * _BELOW_DASK - resident) / _FILLED_BETWEEN_LOOKS * _LOOK_EVERY
+        self._heap.give_back_every(max(min(to_fill, _LONGEST_STALL), _SHORTEST_STALL, self._rest))
 
     async def _watch(self) -> None:
         while True:
@@ -102,7 +107,7 @@ class Keeper:
                 self._look()
                 await asyncio.sleep(_LOOK_EVERY)
             self._working.clear()
-            self._heap.give_back_in(0)
+            self._heap.give_back_every(0)
             self._give_back(at_any_cost=True)
 
     def _until_idle(self) -> Iterator[None]:
