@@ -20,12 +20,13 @@ def _script(launcher, nodes, per_node, interface, extras):
     arguments = shlex.join([str(nodes), str(per_node), interface, *extras])
     shape = f"--device cpu --workers-per-node {per_node} --threads-per-worker 1 --memory-limit 900MB"
     line = {
-        "daskslurm": f"exec daskslurm up {shape} -- python {workload} daskslurm {arguments}",
+        "daskslurm": f"exec daskslurm up {shape} {variant} -- python {workload} daskslurm {arguments}",
         "script": f"exec bash script.sh {workload} {arguments}",
         "SLURMRunner": f"exec srun -n {nodes * per_node + 2} -m cyclic python {workload} SLURMRunner {arguments}",
         "SLURMCluster": f"exec python {workload} SLURMCluster {arguments}",
     }[name]
-    return "\n".join(["date +%s.%N > started", *[TUNING] * (name != "daskslurm"), *[FORKSERVER] * bool(variant), line])
+    exports = [TUNING] * (name != "daskslurm") + [FORKSERVER] * (variant == "forkserver")
+    return "\n".join(["date +%s.%N > started", *exports, line])
 
 
 def once(site, launcher, nodes, per_node, interface, extras=()):
@@ -66,8 +67,14 @@ def medians(runs):
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]} | {"runs": runs}
 
 
+def fill_import_cache(site, extras=()):
+    """As the environment's earlier jobs would have."""
+    once(site, "daskslurm", 1, 1, site.interface, [name for name in extras if name == "merge"])
+
+
 def compare(site, repeats, nodes, per_node, extras=(), launchers=LAUNCHERS, interface=None):
     runs = {launcher: [] for launcher in launchers}
+    fill_import_cache(site, extras)
     for _ in range(repeats):  # in turn, so that a slow minute falls on all
         for launcher in launchers:
             runs[launcher].append(once(site, launcher, nodes, per_node, interface or site.interface, extras))

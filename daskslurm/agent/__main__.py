@@ -1,4 +1,7 @@
-"""The program that a launcher has srun start on each node: RUN_DIRECTORY TIMEOUT [local] [merged] [release=...]"""
+"""The program that a launcher has srun start on each node.
+
+Its arguments are RUN_DIRECTORY TIMEOUT [local] [merged] [imports=DIRECTORY] [release=...]
+"""
 
 import os
 import sys
@@ -23,7 +26,12 @@ def _settle_in(release: str, local: bool) -> None:
 def main() -> None:
     signals.hold_warnings()
     directory, timeout, *flags = sys.argv[1:]
-    if release := next((flag.removeprefix("release=") for flag in flags if flag.startswith("release=")), None):
+    values = {name: value for name, _, value in (flag.partition("=") for flag in flags)}
+    if "imports" in values:
+        from daskslurm.imports import hook
+
+        hook.begin(values["imports"])
+    if release := values.get("release"):
         _settle_in(release, local="local" in flags)
     if "merged" in flags:  # they end in one file, and only one stream keeps them in order
         os.dup2(1, 2)

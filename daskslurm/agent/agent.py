@@ -8,9 +8,11 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from daskslurm import codec, text
+from daskslurm.agent import import_cache
 from daskslurm.agent.children import SERVER, Children, StoodStill
 from daskslurm.agent.log import NodeLog
 from daskslurm.errors import DaskSlurmError, Status
+from daskslurm.imports import hook
 from daskslurm.node import cgroup, counters, facts, spill
 from daskslurm.plan.model import Role
 from daskslurm.process import environment
@@ -61,10 +63,13 @@ class Agent:
         self._interfaces: tuple[str, ...] = ()
         self._before: counters.Reading | None = None
         self._memory = 0
+        self._upkeep: import_cache.Upkeep | None = None
         self._started = self._failed = self._stopping = self._gently = False
 
     async def serve(self, head: Session, contact: Contact) -> Parting:
         self._head = head
+        if self._task.node == contact.node and self._settings.caches_imports and hook.current:
+            self._upkeep = import_cache.Upkeep(hook.current)
         self._background.start(self._report_facts(contact))
         self._background.start(self._watch_head())
         starting: asyncio.Task[None] | None = None
@@ -118,11 +123,12 @@ class Agent:
         )
         is_head, thorough = task.node == contact.node, request.purpose is not Purpose.UP
         peers = (*contact.addresses, *(request.joins.contact.addresses if request.joins else ()))
+        checking = self._background.start(self._upkeep.check()) if self._upkeep else None
         found = await in_thread(
             lambda: facts.gather(task.node, grant, self._settings, request.job_variables, peers, is_head, thorough)
         )
         self._memory = found.memory
-        self._head.send(messages.Facts(found))
+        self._head.send(messages.Facts(found, await checking if checking else {}))
 
     async def _try_network(self, order: messages.TryNetwork, port: int) -> None:
         if self._pulse:
@@ -158,12 +164,17 @@ class Agent:
         except OSError as error:
             cause = f"cannot create a spill directory in {node.spill_parent}: {error.strerror}"
             raise DaskSlurmError(cause, "pass a --local-directory that is writable on every node") from None
+        if self._upkeep and not self._upkeep.has_journal:
+            await self._upkeep.keep_journal(self._spill)
+            self._background.start(self._upkeep.keep_filling())
+        import_cache.pass_on(self._settings.caches_imports)
 
         def role_spec(role: Role) -> RoleSpec:
             environ = environment.for_role(role, self._run, self._request, {"temporary-directory": self._spill})
             return RoleSpec(-1, environ, role.options)
 
         spec = Spec(order.shared, node, {}, self._spill, order.import_paths, order.token, self._settings.node_timeout)
+        spec = replace(spec, import_seals=order.import_seals)
         wanted = {WORKERS: role_spec(node.worker_role)}
         if order.scheduler and order.scheduler_alone:
             await self._children.start(spec, {SCHEDULER: role_spec(order.scheduler)})
@@ -223,11 +234,14 @@ class Agent:
     async def _stop(self) -> None:
         self._stopping = True
         self._log.note("stopping")
+        filling = self._background.start(self._upkeep.finish()) if self._upkeep and self._gently else None
         # Closing connections move error counters, and workers free their disk, so look first.
         comparison, notes = await asyncio.gather(self._compare_counters(), self._disk_notes())
         # With the head gone, workers would only wait for the scheduler.
         for role in await self._children.stop(gently=self._started and self._gently):
             notes.append(f"{_NAMES[role]} did not stop when asked, and was killed")
+        if filling:
+            await asyncio.wait([filling])
         self._head.send(messages.Stopped(comparison, tuple(notes)))
         _, flushed = await asyncio.gather(self._remove_spill(), self._log.flushed(_LOG_DEADLINE))
         if not flushed:

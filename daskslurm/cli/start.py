@@ -192,6 +192,10 @@ def _unused_nodes(used: Sequence[str]) -> tuple[str, ...]:
 
 
 def _be_task(request: Request, settings: Settings) -> Result:
+    if settings.caches_imports:
+        from daskslurm.imports import hook
+
+        hook.begin(str(paths.import_cache()))
     from daskslurm.agent.task import follow, lead
 
     if settings.python:

@@ -159,7 +159,7 @@ def _start_scheduler(step: Step) -> None:
         node = state.nodes[part.name]
         node.state, node.spill, node.has_nannies = NodeState.STARTING, "", True
         scheduler = plan.scheduler_role if part.name == state.head and not state.welcome else None
-        start = Start(part, plan.shared, scheduler, plan.scheduler_alone, import_paths, state.token)
+        start = Start(part, plan.shared, scheduler, plan.scheduler_alone, import_paths, state.token, state.import_seals)
         step.do(Send(part.name, start))
 
 

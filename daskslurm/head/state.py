@@ -143,6 +143,7 @@ class ClusterState:
     # The start
     script: Script = Script()
     scheduler_file: str = ""
+    import_seals: dict[str, str] = field(default_factory=dict)
     logs_seen: frozenset[str] = frozenset()  # the nodes that have made a log
     logs_listed_at: float = 0
     networks: list[Network] = field(default_factory=list)  # the one being tried or in use, and those left to try

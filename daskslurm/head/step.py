@@ -99,8 +99,9 @@ def _handle(step: Step, event: Event) -> None:
 def _hear_agent(step: Step, node: Node, message: Message) -> None:
     state = step.state
     match message:
-        case agent.Facts(facts):
+        case agent.Facts(facts, import_seals):
             node.facts = facts
+            state.import_seals |= import_seals
             state.arrived(Stage.GATHERING, node.name)
         case agent.NetworkTried(problem):
             node.network_problem, node.pulse_at = problem, None if problem else step.now

@@ -5,6 +5,7 @@ import shlex
 import sys
 
 from daskslurm.protocol import message
+from daskslurm.rundir import paths
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.settings.options import Settings
 
@@ -15,6 +16,8 @@ def agent(run: RunDirectory, settings: Settings) -> list[str]:
         argv.append("local")
     if os.path.samestat(os.fstat(1), os.fstat(2)):
         argv.append("merged")
+    if settings.caches_imports:
+        argv.append(f"imports={paths.import_cache()}")
     if settings.python:
         argv.append(f"release={message.release()}")
     return argv

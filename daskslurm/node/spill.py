@@ -1,20 +1,15 @@
 """Where workers spill: a private directory, on node-local disk if there is any."""
 
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskslurm.node import sysfs
+from daskslurm import mounts
 
 _MEMORY = ("tmpfs", "ramfs", "rootfs")
-_NETWORK = (
-    *("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "dvs", "9p", "fuse."),
-    *("afs", "auristorfs", "virtiofs"),
-)
 _VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR")
 _USUAL = ("/tmp", "/local", "/scratch/local", "/var/tmp")
 LOW_SPACE = 16 * 2**20
@@ -31,7 +26,7 @@ class Disk:
     def kind(self) -> str:
         if self.filesystem in _MEMORY:
             return "memory"
-        return "network" if self.filesystem.startswith(_NETWORK) else "local"
+        return "network" if self.filesystem.startswith(mounts.NETWORK) else "local"
 
 
 def find_disk(wanted: str | None, environ: Mapping[str, str] = os.environ) -> Disk:
@@ -55,26 +50,8 @@ def _describe(path: str) -> Disk:
     existing = next(place for place in (resolved, *resolved.parents) if os.path.exists(place))
     if "$" in path or not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         return Disk(path, writable=False)
-    filesystem = filesystem_of(existing, sysfs.read(Path("/proc/self/mounts")))
+    filesystem = mounts.filesystem_of(existing, mounts.table())
     return Disk(os.path.abspath(path), filesystem, shutil.disk_usage(existing).free)
-
-
-def filesystem_of(path: Path, mounts: str) -> str:
-    """For an overlay, that of the directory which takes its writes, if that is in view."""
-    filesystem, options = _mount_of(path, mounts)
-    if filesystem == "overlay" and (upper := re.search(r"\bupperdir=([^,]+)", options)):
-        return _mount_of(Path(upper[1]), mounts)[0]
-    return filesystem
-
-
-def _mount_of(path: Path, mounts: str) -> tuple[str, str]:
-    found, depth = ("", ""), 0
-    for line in mounts.splitlines():
-        _, point, kind, options, *_ = line.split()
-        mount = Path(point.replace("\\040", " "))
-        if path.is_relative_to(mount) and len(mount.parts) >= depth:
-            found, depth = (kind, options), len(mount.parts)
-    return found
 
 
 def create(parent: str, job: str) -> str:

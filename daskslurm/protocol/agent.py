@@ -1,6 +1,6 @@
 """Messages between an agent and the head. The agent also relays those of `roles`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from daskslurm.node.counters import Comparison
 from daskslurm.node.facts import NodeFacts
@@ -28,6 +28,7 @@ class Start(Message, kind="plan"):
     scheduler_alone: bool
     import_paths: tuple[str, ...]
     token: str
+    import_seals: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Stop(Message, kind="stop"):
 @dataclass(frozen=True)
 class Facts(Message, kind="facts"):
     facts: NodeFacts
+    import_seals: dict[str, str] = field(default_factory=dict)  # from the first node's check of the import cache
 
 
 @dataclass(frozen=True)

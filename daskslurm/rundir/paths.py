@@ -32,6 +32,10 @@ def home() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get(HOME_VARIABLE) or "~/.daskslurm")))
 
 
+def import_cache() -> Path:
+    return home() / "_imports"
+
+
 def cluster_names() -> list[str]:
     """The Slurm clusters that there are records of."""
     return [name for name in store.listing(home()) if name != LOCAL and JobDirectory.all(name)]

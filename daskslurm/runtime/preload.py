@@ -5,11 +5,13 @@ import importlib
 import os
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from daskslurm.errors import DaskSlurmError, UsageError
+from daskslurm.imports import hook, metadata
 from daskslurm.runtime.spec import SCHEDULER, WORKERS, Spec
 
 _CUDA_NOT_INITIALIZED = 3
@@ -22,6 +24,15 @@ _LATE = (
 
 def _has_gpus(spec: Spec) -> bool:
     return any(worker.is_cuda for worker in spec.node.workers)
+
+
+@contextmanager
+def through_import_cache(spec: Spec) -> Iterator[None]:
+    with ExitStack() as stack:
+        if hook.current:
+            stack.enter_context(hook.current.starting(spec.import_seals))
+            stack.enter_context(metadata.from_cache(hook.current))
+        yield
 
 
 def load_dask(spec: Spec) -> None:

@@ -118,6 +118,16 @@ def _tell_exit(descriptor: int, code: int) -> None:
     _tell_agent(descriptor, Exited(code))
 
 
+def _load(spec: Spec, agent: int) -> Spec:
+    preload.load_dask(spec)
+    private_names.require(Use.CONFIG)
+    if spec.shared.fork and (warning := private_names.warning(Use.FORKING, "workers are spawned, which is slower")):
+        _tell_agent(agent, Warn(warning))
+        spec = replace(spec, shared=replace(spec.shared, fork=False))
+    preload.load(spec)
+    return spec
+
+
 def main() -> NoReturn:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # some sites send these to every process of a job
         signal.signal(number, lambda *_: None)
@@ -126,12 +136,8 @@ def main() -> NoReturn:
     gc.disable()
     agent = next(iter(spec.children.values())).descriptor
     try:
-        preload.load_dask(spec)
-        private_names.require(Use.CONFIG)
-        if spec.shared.fork and (warning := private_names.warning(Use.FORKING, "workers are spawned, which is slower")):
-            _tell_agent(agent, Warn(warning))
-            spec = replace(spec, shared=replace(spec.shared, fork=False))
-        preload.load(spec)
+        with preload.through_import_cache(spec):
+            spec = _load(spec, agent)
     except DaskSlurmError as error:
         _tell_agent(agent, RoleFailed(error.cause, error.fix, error.status))
         sys.exit(error.status)

@@ -1,6 +1,6 @@
 """What an agent tells its fork server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from daskslurm.plan.model import NodePlan, Shared
@@ -24,3 +24,4 @@ class Spec:
     import_paths: tuple[str, ...]
     token: str
     patience: float  # how long a peer may be out of reach
+    import_seals: dict[str, str] = field(default_factory=dict)

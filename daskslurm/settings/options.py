@@ -164,6 +164,10 @@ class Settings:
         """On the head's own nodes."""
         return self.workers_per_node != 0 and self.scheduler != "here"
 
+    @property
+    def caches_imports(self) -> bool:
+        return self.import_cache == "on"
+
 
 OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in dataclasses.fields(Settings)}
 

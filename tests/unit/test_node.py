@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from daskslurm import mounts
 from daskslurm.node import cgroup, software, spill
 
 
@@ -110,5 +111,5 @@ def test_the_spill_directory_avoids_memory_unless_asked(tmp_path, monkeypatch):
     ],
 )
 def test_what_counts_as_a_local_disk(mount, kind):
-    filesystem = spill.filesystem_of(Path("/tmp/a"), f"x / ext4 rw 0 0\nx /run tmpfs rw 0 0\n{mount}")
+    filesystem = mounts.filesystem_of(Path("/tmp/a"), f"x / ext4 rw 0 0\nx /run tmpfs rw 0 0\n{mount}")
     assert spill.Disk("/tmp/a", filesystem).kind == kind

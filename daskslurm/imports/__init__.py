@@ -1,0 +1,1 @@
+"""The import cache. It is loaded ahead of all else in a process, so it imports little."""
