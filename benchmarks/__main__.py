@@ -8,13 +8,14 @@ import signal
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import costs, faults, peers, rendezvous, report, scaling, sites
+from benchmarks import computing, costs, faults, peers, rendezvous, report, scaling, shared_files, sites
 
 NAMES = (
+    *("compute-1", "compute-4", "pressure", "slowfs", "slowfs-growth"),
     *("start-4", "start-8", "merge", "shaped", "profile", "security"),
     *("files", "idle", "growth", "rendezvous", "faults", "quick", "bursts", "time-limit", "joins"),
 )
-LAB_ONLY = ("shaped", "faults", "bursts", "time-limit")
+LAB_ONLY = ("slowfs", "slowfs-growth", "shaped", "faults", "bursts", "time-limit")
 
 
 def parse():
@@ -23,7 +24,7 @@ def parse():
     parser.add_argument("--lab", action="store_true", help="on a lab that this starts, as root; else through sbatch")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--nodes", type=int, default=4)
-    parser.add_argument("--most-nodes", type=int, default=32, help="for growth")
+    parser.add_argument("--most-nodes", type=int, default=32, help="for growth and slowfs-growth")
     parser.add_argument("--interface", default="ib0", help="for the peers, on a real cluster")
     parser.add_argument("--sbatch-arg", action="append", default=[], help="such as --sbatch-arg=--partition=debug")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
@@ -41,12 +42,22 @@ def measure(name, arguments):
         return rendezvous.measure(repeats)
     if name == "joins":
         return scaling.joins(repeats)
-    if arguments.lab:
-        place = sites.lab_site(arguments.most_nodes if name == "growth" else nodes, cpus=16 if name == "files" else 10)
+    sizes = [2**power for power in range(1, arguments.most_nodes.bit_length())]
+    if arguments.lab and name.startswith(("compute", "pressure")):
+        place = sites.lab_site(2, cpus=4, memory=10240)
+    elif arguments.lab:
+        place = sites.lab_site(
+            arguments.most_nodes if name.endswith("growth") else nodes, cpus=16 if name == "files" else 10
+        )
     else:
         place = sites.real_site(arguments.sbatch_arg, arguments.interface)
     with place as site:
         return {
+            "compute-1": lambda: computing.computations(site, repeats, threads=1),
+            "compute-4": lambda: computing.computations(site, repeats, threads=4),
+            "pressure": lambda: computing.pressure(site, repeats),
+            "slowfs": lambda: shared_files.compare(site, repeats, nodes),
+            "slowfs-growth": lambda: shared_files.growth(site, repeats, sizes[1:]),
             "start-4": lambda: peers.compare(site, repeats, nodes, 4),
             "start-8": lambda: peers.compare(site, repeats, nodes, 8, ["memory"]),
             "merge": lambda: peers.merge(site, repeats, nodes),
@@ -55,7 +66,7 @@ def measure(name, arguments):
             "security": lambda: costs.security(site, repeats),
             "files": lambda: costs.file_operations(site),
             "idle": lambda: costs.idle(site),
-            "growth": lambda: costs.growth(site, repeats, [2**n for n in range(1, arguments.most_nodes.bit_length())]),
+            "growth": lambda: costs.growth(site, repeats, sizes),
             "faults": lambda: faults.measure(site, repeats),
             "quick": lambda: costs.quick_things(site, repeats, nodes),
             "bursts": lambda: scaling.bursts(site, repeats, nodes),

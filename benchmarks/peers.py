@@ -14,25 +14,27 @@ TUNING = "export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTH
 LAUNCHERS = ("daskslurm", "script", "script, forkserver", "SLURMRunner", "SLURMCluster, forkserver")
 
 
-def _script(launcher, nodes, per_node, interface, extras):
+def _script(launcher, nodes, per_node, interface, extras, threads, memory):
     name, _, variant = launcher.partition(", ")
     workload = "merging.py" if "merge" in extras else "workload.py"
     arguments = shlex.join([str(nodes), str(per_node), interface, *extras])
-    shape = f"--device cpu --workers-per-node {per_node} --threads-per-worker 1 --memory-limit 900MB"
+    shape = f"--device cpu --workers-per-node {per_node} --threads-per-worker {threads} --memory-limit {memory}MB"
     line = {
         "daskslurm": f"exec daskslurm up {shape} {variant} -- python {workload} daskslurm {arguments}",
         "script": f"exec bash script.sh {workload} {arguments}",
         "SLURMRunner": f"exec srun -n {nodes * per_node + 2} -m cyclic python {workload} SLURMRunner {arguments}",
         "SLURMCluster": f"exec python {workload} SLURMCluster {arguments}",
     }[name]
-    exports = [TUNING] * (name != "daskslurm") + [FORKSERVER] * (variant == "forkserver")
+    exports = [f"export THREADS={threads} MEMORY={memory}"]
+    exports += [TUNING] * (name != "daskslurm") + [FORKSERVER] * (variant == "forkserver")
     return "\n".join(["date +%s.%N > started", *exports, line])
 
 
-def once(site, launcher, nodes, per_node, interface, extras=()):
+def once(site, launcher, nodes, per_node, interface, extras=(), threads=1, memory=900):
+    """`memory` is each worker's limit, in MB."""
     result = site.directory / "result.json"
     result.unlink(missing_ok=True)
-    script, driver = _script(launcher, nodes, per_node, interface, extras), None
+    script, driver = _script(launcher, nodes, per_node, interface, extras, threads, memory), None
     if launcher.startswith("SLURMCluster"):  # it submits its own jobs, from the login node
         argv = site.argv(["env", f"SBATCH_ARGUMENTS={json.dumps(site.sbatch_arguments)}", "bash", "-c", script])
         with (site.directory / "job.out").open("w") as log:
@@ -51,12 +53,14 @@ def once(site, launcher, nodes, per_node, interface, extras=()):
                 raise RuntimeError(f"{launcher} failed:\n{(site.directory / 'job.out').read_text()[-3000:]}")
         return result in site.directory.iterdir()
 
-    wait_until(finished, f"a result from {launcher}", 180 if site.user else 86400)
+    wait_until(finished, f"a result from {launcher}", 600 if site.user else 86400)
     site.wait_for_release()
     released = time.time()
     if driver:
         driver.wait(120)
     times, started = json.loads(result.read_text()), float((site.directory / "started").read_text())
+    if "work" in times:
+        return times["work"]
     if "merge" in extras:
         return {"merge": times["merge"], "merged": times["ended"] - started}
     measured = {name: times[name] - started for name in ("registered", "pandas")}

@@ -1,5 +1,9 @@
 """Results as Markdown tables and a chart."""
 
+import statistics
+
+from benchmarks import computing, shared_files
+
 OURS = "daskslurm"
 COLUMNS = {
     "registered": ("all registered (s)", 1),
@@ -35,6 +39,51 @@ def _peers(title, results):
     return _table(title, ["", *(COLUMNS[name][0] for name in names)], rows)
 
 
+def _computations(title, results):
+    launchers = (OURS, computing.STOCK, computing.RUNNER)
+    names = [name for name in results[OURS] if f"{name}, CPU" in results[OURS]]
+    times = {name: [results[launcher][name] for launcher in launchers] for name in names}
+    large = [own for name, own in times.items() if name != "small tasks"]
+    times["**geometric mean, without small tasks**"] = list(map(statistics.geometric_mean, zip(*large, strict=True)))
+    rows = [[name, *own, own[0] / own[1], own[0] / own[2]] for name, own in times.items()]
+    return _table(title, ["seconds", *launchers, *(f"ratio to {peer}" for peer in launchers[1:])], rows)
+
+
+def _pressure(results):
+    shares = [name.removesuffix(", seconds") for name in results[OURS] if name.endswith(", seconds")]
+    rows = [
+        [
+            *(share, launcher, own[f"{share}, seconds"], own[f"{share}, spilled"] / 1e9),
+            *(sum(run[f"{share}, {kind}"] for run in own["runs"]) for kind in ("pauses", "deaths")),
+        ]
+        for share in shares
+        for launcher, own in results.items()
+    ]
+    return _table(
+        "Memory pressure", ["data", "", "seconds", "GB spilled", "pauses, all runs", "deaths, all runs"], rows
+    )
+
+
+def _slowfs(results):
+    best = min(own["pandas"] for launcher, own in results.items() if not launcher.startswith(OURS))
+    rows = [
+        [launcher, own["pandas"], own["pandas"] / best, own["release"], own["metadata"], own["reads"]]
+        for launcher, own in results.items()
+    ]
+    headers = ["", "pandas has run (s)", "ratio to the best peer", "release (s)", "metadata requests", "reads"]
+    return _table("From slowfs; requests are those of each node but the first", headers, rows)
+
+
+def _slowfs_growth(results):
+    rows = [
+        [nodes, own["metadata"], own["reads"], own["first metadata"], shared_files.server_seconds(own, int(nodes))]
+        for nodes, own in results.items()
+    ]
+    rows.append(["1000, projected", None, None, None, shared_files.server_seconds([*results.values()][-1], 1000)])
+    headers = ["nodes", "metadata requests of a node", "its reads", "the first node's requests", "server busy (s)"]
+    return _table("From slowfs, by size", headers, rows)
+
+
 def _bursts(results):
     rows, measured = [], _rows(results, "seconds", "node_seconds", "calls")
     for ours, peer in zip(measured[::2], measured[1::2], strict=True):
@@ -66,6 +115,11 @@ def _rows(results, *names):
 
 def tables(results):
     makers = {
+        "compute-1": lambda own: _computations("Computations, with one thread a worker", own),
+        "compute-4": lambda own: _computations("Computations, with four threads a worker", own),
+        "pressure": _pressure,
+        "slowfs": _slowfs,
+        "slowfs-growth": _slowfs_growth,
         "start-4": lambda own: _peers("4 workers on each node", own),
         "start-8": lambda own: _peers("8 workers on each node", own),
         "merge": lambda own: _peers("The merge", own),

@@ -48,12 +48,12 @@ class Site:
 
 
 @contextmanager
-def lab_site(nodes, cpus):
+def lab_site(nodes, cpus, memory=None):
     if problem := obstacle():
         sys.exit(problem)
     lab = Lab(tempfile.mkdtemp(prefix="daskslurm-", dir="/var/tmp"))
     try:
-        lab.up(nodes=nodes, cpus=cpus, memory=1024 * cpus)
+        lab.up(nodes=nodes, cpus=cpus, memory=memory or 1024 * cpus)
         user = User(lab)
         yield Site(user.directory, user.argv, [], "ib0", user)
     finally:

@@ -9,5 +9,5 @@ common=(--scheduler-file scheduler.json --no-dashboard "${network[@]}")
 rm -f scheduler.json
 dask scheduler "${common[@]}" --port 0 --dashboard-address :0 &
 srun --ntasks-per-node=1 --whole \
-    dask worker "${common[@]}" --nworkers "$per_node" --nthreads 1 --memory-limit 900MB &
+    dask worker "${common[@]}" --nworkers "$per_node" --nthreads "$THREADS" --memory-limit "${MEMORY}MB" &
 python "$workload" script "$nodes" "$per_node" "$interface" "${@:5}"

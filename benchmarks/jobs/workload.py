@@ -1,4 +1,7 @@
-"""What every launcher runs: workload.py LAUNCHER NODES WORKERS_PER_NODE INTERFACE [memory] [merge]"""
+"""What every launcher runs: workload.py LAUNCHER NODES WORKERS_PER_NODE INTERFACE [EXTRA]
+
+EXTRA is memory, merge, computations or pressure. The variables THREADS and MEMORY (MB) give each worker's size.
+"""
 
 import json
 import os
@@ -9,6 +12,7 @@ from distributed import Client
 
 launcher, nodes, per_node, interface, *extras = sys.argv[1:]
 count = int(nodes) * int(per_node)
+threads, memory = int(os.environ.get("THREADS", 1)), int(os.environ.get("MEMORY", 900))
 network = {} if interface == "default" else {"interface": interface}
 
 
@@ -41,6 +45,14 @@ def work(client):
         started = time.perf_counter()
         assert merge.merge(merge.ROWS) == (merge.ROWS, merge.ROWS)
         result["merge"] = time.perf_counter() - started
+    if "computations" in extras:
+        import computations
+
+        result["work"] = computations.time_all(client)
+    if "pressure" in extras:
+        import pressure
+
+        result["work"] = pressure.measure_all(client, count * memory * 10**6)
     with open("result.draft", "w") as file:
         json.dump(result | {"ended": time.time()}, file)
     os.rename("result.draft", "result.json")
@@ -51,7 +63,7 @@ def main():
         from dask_jobqueue.slurm import SLURMRunner
 
         scheduler = {"dashboard": False, "port": 0, "dashboard_address": ":0", **network}
-        worker = {"nthreads": 1, "memory_limit": "900MB", "dashboard": False, **network}
+        worker = {"nthreads": threads, "memory_limit": f"{memory}MB", "dashboard": False, **network}
         with SLURMRunner(scheduler_options=scheduler, worker_options=worker) as runner, Client(runner) as client:
             work(client)
     elif launcher == "SLURMCluster":
@@ -60,7 +72,7 @@ def main():
         cluster = SLURMCluster(
             cores=int(per_node),
             processes=int(per_node),
-            memory=f"{900 * int(per_node)}MB",
+            memory=f"{memory * int(per_node)}MB",
             worker_extra_args=["--no-dashboard"],  # no interface: its scheduler, on the login node, must reach them
             job_extra_directives=["--exclusive", *json.loads(os.environ["SBATCH_ARGUMENTS"])],
             scheduler_options={"host": os.uname().nodename, "dashboard": False, "dashboard_address": ":0"},

@@ -12,6 +12,7 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import CodeType, ModuleType
 from typing import Any
+from zipimport import zipimporter
 
 from daskslurm.imports import file
 
@@ -165,7 +166,8 @@ def install(path: str, journal: str, roots: Sequence[str]) -> Hook:
     if current:
         sys.path_hooks.remove(current)
     current = Hook(path, journal, roots)
-    sys.path_hooks.insert(len(sys.path_hooks) - 1, current)  # just ahead of Python's own, which takes any directory
+    # Behind those of other packages, and ahead of Python's two, which both look at the path.
+    sys.path_hooks.insert(sys.path_hooks.index(zipimporter) if zipimporter in sys.path_hooks else 0, current)
     for directory, finder in list(sys.path_importer_cache.items()):
         if type(finder) is FileFinder and f"{directory}/".startswith(current.roots):
             del sys.path_importer_cache[directory]

@@ -16,7 +16,7 @@ _LIBRARIES = ("importlib.metadata", *["importlib_metadata"] * (sys.version_info 
 def _reader(hook: Hook, usual: Callable[[Any, str], str | None]) -> Callable[[Any, str], str | None]:
     def read_text(distribution: Any, filename: str) -> str | None:
         directory = str(getattr(distribution, "_path", ""))
-        if filename == "entry_points.txt" and directory.startswith(hook.roots):
+        if filename in ("entry_points.txt", "METADATA") and directory.startswith(hook.roots):
             if filename not in (hook.listing(directory) or [filename]):
                 return None
             if content := hook.content(f"{directory}/{filename}"):
