@@ -16,7 +16,7 @@ from daskslurm.protocol.hellos import Load
 from daskslurm.protocol.link import Link
 from daskslurm.protocol.message import Beat, Message
 from daskslurm.protocol.session import BEATS
-from daskslurm.runtime import dashboard, keywords
+from daskslurm.runtime import batching, dashboard, keywords
 from daskslurm.runtime.elastic import Elasticity
 from daskslurm.runtime.scheduler import Scheduler
 from daskslurm.runtime.scheduler_checks import Checks
@@ -164,6 +164,8 @@ async def serve(spec: Spec, agent: Link, security: Security) -> None:
     scheduler = Scheduler(agent.send, spec.import_paths, spec.patience, dashboard=False, **options)
     if spec.shared.fork:
         scheduler.forked_modules = [name for name in spec.shared.preload if not name.endswith(".py")]
+    if spec.shared.tuning:
+        scheduler.add_plugin(batching.SendAtOnce())
     scheduler.preloads = StrictPreloads(scheduler.preloads)
     prefix = options.get("http_prefix", "/")
     dashboard.install(scheduler, spec.token, prefix, pages)

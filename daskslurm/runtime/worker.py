@@ -16,7 +16,7 @@ from distributed.preloading import process_preloads
 from distributed.worker_state_machine import FreeKeysEvent, StateMachineEvent
 
 from daskslurm.plan.model import ONE_ARENA, TUNABLES
-from daskslurm.runtime import mig
+from daskslurm.runtime import batching, mig
 from daskslurm.runtime.keeper import Keeper, Keeping
 from daskslurm.runtime.strict import StrictPreloads
 from daskslurm.runtime.worker_checks import Checks
@@ -36,6 +36,7 @@ class Worker(distributed.Worker):
         imports: Sequence[str],
         cpus: Sequence[int] = (),
         membership: Mapping[str, Any] = {},
+        tuning: bool = False,
         keeping: Keeping | None = None,
         **kwargs: Any,
     ) -> None:
@@ -64,6 +65,8 @@ class Worker(distributed.Worker):
         if group := membership.get("group"):
             self.state.total_resources.setdefault(group, self.state.nthreads)
             self.state.available_resources.setdefault(group, self.state.nthreads)
+        if tuning:
+            batching.send_at_once(self)
         self._keeper = Keeper.start(self, keeping) if keeping else None
 
     async def execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:

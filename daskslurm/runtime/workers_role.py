@@ -75,6 +75,7 @@ def _make(shape: WorkerShape, scheduler: str, spec: Spec, security: Security) ->
     nanny.worker_kwargs["protocol"] = spec.shared.worker_protocol
     nanny.worker_kwargs["serve_http"] = not spec.token
     nanny.worker_kwargs["imports"] = spec.shared.preload
+    nanny.worker_kwargs["tuning"] = spec.shared.tuning
     if job := spec.shared.job:
         nanny.worker_kwargs["membership"] = {"slurm_job": job, "group": spec.shared.group, "cuda": shape.is_cuda}
     return nanny

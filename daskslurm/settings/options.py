@@ -95,7 +95,7 @@ class Settings:
         None, kinds.COMMAND_LINE, "What starts Python on the nodes, such as `apptainer exec x.sif python`.", "this one"
     )
     start_method: str = _option("forkserver", kinds.choice("forkserver", "spawn"), "How workers are started.")
-    tuning: str = _option("on", _SWITCH, "Reuse freed memory in workers, and collect garbage less often.")
+    tuning: str = _option("on", _SWITCH, "Workers reuse the memory that they free, and get tasks without delay.")
     import_cache: str = _option("on", _SWITCH, "Read installed modules from one file that earlier jobs have filled.")
     security: str = _option("auth", kinds.choice("auth", "tls", "none"), "How other accounts are kept out.")
     fabric_check: str = _option(
