@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from daskslurm.node.nvidia import find_gpus
-from tests.lab import clusters, guests, image, slurm
+from tests.lab import clusters, guests, image, slowfs, slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -31,6 +31,7 @@ def _obstacles(config):
     return {
         "slurm": slurm.obstacle,
         "slurmdbd": clusters.obstacle,
+        "slowfs": slowfs.obstacle,
         "apptainer": image.obstacle,
         "jupyter": lambda: None if jupyter else "needs daskslurm[jupyter], chromium and chromium-driver",
         "rapids": lambda: no_rapids,

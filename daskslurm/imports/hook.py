@@ -123,6 +123,8 @@ class Finder(FileFinder):
             spec = self._from_listings(current, fullname)
         except LookupError:
             spec = super().find_spec(fullname, target)
+            for directory in (spec and spec.submodule_search_locations) or ():
+                current.listing(directory)  # so that it is noted
         # Any other module gets a loader that is untouched, so that a traceback through it shows no frame of ours.
         if spec and type(loader := spec.loader) is SourceFileLoader and current.fresh_entry(loader.path):
             vars(loader)["get_code"] = partial(_get_code_once, loader)

@@ -21,6 +21,7 @@ def lab():
 
 def _at_the_login_host(lab, account="owner"):
     user = User(lab, account)
+    user.share_import_cache()
     yield user
     user.leave()
     lab.wait_idle()

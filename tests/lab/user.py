@@ -48,6 +48,14 @@ class User:
         self.env = {"DASKSLURM_HOME": str(self.state)}
         self._started = []
 
+    def share_import_cache(self):
+        """With the account's earlier tests, so that not every job is an environment's first."""
+        shared = self.lab.home(self.account) / "imports"
+        for directory in (shared, self.state):
+            directory.mkdir(0o700, exist_ok=True)
+            os.chown(directory, self.uid, self.uid)
+        (self.state / "_imports").symlink_to(shared)
+
     def write(self, name, content, mode=0o644):
         path = self.directory / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,32 @@
+"""Workers keep the memory that they free, and give it back in time."""
+
+import pytest
+
+from tests.lab.hosts import HAS_CGROUPS
+from tests.lab.user import found
+
+pytestmark = pytest.mark.slurm
+ONE = "--device cpu --workers-per-node 1 --threads-per-worker 1"
+PAGES = 100 * 2**20 // 4096
+
+
+@pytest.mark.parametrize("flags", ["", pytest.param("--start-method spawn", marks=pytest.mark.long)])
+def test_memory_is_reused_and_given_back(user, flags):
+    job = user.up("-N1 --mem=0", f"{ONE} --memory-limit 2GiB {flags} -- python reuse.py")
+    seen = found(job.wait())
+    assert seen.pop("faults") < PAGES / 10 and seen.pop("kept of large") > 100
+    assert seen == {"idle": True, "near the limit": True, "without the GIL": True, "intervals": [0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "intervals"), [("--tuning off", [0.002, 0.005]), ("--env MALLOC_TRIM_THRESHOLD_=4096", [0, 0])]
+)
+def test_off_and_the_users_own_setting_keep_nothing(user, flags, intervals):
+    seen = found(user.up("-N1 --mem=0", f"{ONE} --memory-limit 2GiB {flags} -- python reuse.py").wait())
+    assert seen["faults"] > PAGES / 10 and seen["kept of large"] < 20 and seen["intervals"] == intervals
+
+
+@pytest.mark.skipif(not HAS_CGROUPS, reason="needs memory limits")
+def test_a_busy_worker_makes_room_for_the_command(user):
+    seen = found(user.up("-N1 --mem=0", f"{ONE} --memory-limit 2GiB -- python reuse.py crowd").wait())
+    assert seen["crowded"] and not seen["with room"]

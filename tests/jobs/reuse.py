@@ -1,0 +1,86 @@
+"""Prints what one worker does with the memory that it frees, in MiB. With `crowd`, the command then takes much."""
+
+import ctypes
+import json
+import mmap
+import resource
+import sys
+import time
+
+import numpy as np
+import psutil
+from distributed import Client
+
+MIB = 2**20
+
+
+def resident():
+    return psutil.Process().memory_info().rss // MIB
+
+
+def churn(blocks, size):
+    before = resident()
+    arrays = [np.ones(size * MIB, np.uint8) for _ in range(blocks)]
+    del arrays
+    return resident() - before
+
+
+def faults():
+    churn(50, 2)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    churn(50, 2)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+def falls_to(level, seconds=10):
+    give_up = time.monotonic() + seconds
+    while resident() > level and time.monotonic() < give_up:
+        time.sleep(0.05)
+    return resident() <= level
+
+
+def busy_after(blocks, level, seconds=10):
+    churn(blocks, 20)
+    return falls_to(level, seconds)
+
+
+def holding_the_gil(blocks):
+    """The event loop cannot look meanwhile."""
+    libc = ctypes.PyDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    sys.setswitchinterval(100)
+    taken = [ctypes.c_void_p(libc.malloc(20 * MIB)) for _ in range(blocks)]
+    for block in taken:
+        libc.memset(block, 1, 20 * MIB)
+    for block in taken:
+        libc.free(block)
+    libc.sleep(2)
+    held = resident()
+    sys.setswitchinterval(0.005)
+    return held
+
+
+with Client() as client:
+
+    def run(function, *arguments):
+        return client.submit(function, *arguments, pure=False).result()
+
+    low = run(resident) + 100
+    if sys.argv[1:] == ["crowd"]:
+        found = {"with room": run(busy_after, 20, low, 1)}
+        waiting = client.submit(busy_after, 20, low)
+        crowd = mmap.mmap(-1, 2100 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+        found["crowded"] = waiting.result()
+    else:
+        found = {"faults": run(faults), "kept of large": run(churn, 2, 128)}
+        give_up = time.monotonic() + 10
+        while max(client.run(resident).values()) > low and time.monotonic() < give_up:
+            time.sleep(0.1)
+        found["idle"] = time.monotonic() < give_up
+        found["near the limit"] = run(busy_after, 65, 1100)
+        found["without the GIL"] = run(holding_the_gil, 20) < low
+    workers = client.run(lambda dask_worker: dask_worker.batched_stream.interval)
+    scheduler = client.run_on_scheduler(
+        lambda dask_scheduler: [one.interval for one in dask_scheduler.stream_comms.values()]
+    )
+    print("FOUND", json.dumps(found | {"intervals": [*workers.values(), *scheduler]}))
