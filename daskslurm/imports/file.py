@@ -88,6 +88,7 @@ class Cache:
 
     def __init__(self, path: str) -> None:
         self.generation = self.problem = ""
+        self.size = 0
         self._index: dict[str, tuple[Any, ...]] = {}
         try:
             self._descriptor = open_private(path, os.O_RDONLY)
@@ -105,7 +106,7 @@ class Cache:
             raise Refused("is damaged")
         identity, self.generation, entries = marshal.loads(index)
         if identity == _identity():
-            self._index = entries
+            self._index, self.size = entries, place[0]
 
     def paths(self) -> list[str]:
         return list(self._index)
@@ -125,8 +126,8 @@ class Cache:
         return content if content and zlib.crc32(content) == checksum else None
 
 
-def write(file: BinaryIO, entries: Iterable[tuple[str, Signature, bool, bytes]]) -> dict[str, tuple[Any, ...]]:
-    """As many as fit. Returns the index."""
+def write(file: BinaryIO, entries: Iterable[tuple[str, Signature, bool, bytes]]) -> None:
+    """As many as fit."""
     index, offset = {}, file.write(bytes(_HEADER.size))
     room = MOST_BYTES - 2**14  # less the header and the identity
     for path, signed, early, content in entries:
@@ -139,4 +140,3 @@ def write(file: BinaryIO, entries: Iterable[tuple[str, Signature, bool, bytes]])
     file.write(packed)
     file.seek(0)
     file.write(_HEADER.pack(_MAGIC, offset, len(packed), zlib.crc32(packed)))
-    return index

@@ -11,7 +11,9 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
 from pathlib import Path
+from types import CodeType
 
 from daskslurm import text
 from daskslurm.imports import check, file, hook, places, pruning
@@ -30,25 +32,35 @@ def read_journal(path: str) -> dict[str, bool]:
     return noted
 
 
+def _code(path: str) -> CodeType | None:
+    """Python may take an outdated .pyc, since it compares only size and seconds. That must not outlive the .pyc."""
+    loader, source = SourceFileLoader("module", path), os.stat(path)
+    # uv and conda make hard links, and each new one moves the change time.
+    changed = source.st_mtime_ns if source.st_nlink > 1 else source.st_ctime_ns
+    with suppress(OSError):
+        if os.stat(cache_from_source(path)).st_ctime_ns >= changed:
+            return loader.get_code("module")
+    return loader.source_to_code(loader.get_data(path), path)
+
+
 def _content(path: str) -> bytes:
     if path.endswith("/"):
         with os.scandir(path) as entries:
             return marshal.dumps({entry.name: entry.is_file(follow_symlinks=False) for entry in entries})
     if path.endswith(".py"):
-        return marshal.dumps(SourceFileLoader("module", path).get_code("module"))
+        return marshal.dumps(_code(path))
     return Path(path).read_bytes()
 
 
 class Filling:
     def __init__(self, path: str, noted: dict[str, bool]) -> None:
-        self.hurried = False
-        self._path, self._old = path, file.Cache(path)
-        self._noted = {one: early for one, early in noted.items() if self._is_news(one, early)}
+        self.hurried = self._changed = False
+        self._path, self._old, self._noted = path, file.Cache(path), noted
 
-    def _is_news(self, path: str, early: bool) -> bool:
+    def _is_news(self, path: str) -> bool:
         if not (entry := self._old.entry(path)):
-            return places.is_installed(path)
-        return early > entry.early or entry.signature != file.signature(path) or not self._old.read(entry)
+            return os.path.exists(path) and places.is_installed(path)
+        return self._noted[path] > entry.early or entry.signature != file.signature(path) or not self._old.read(entry)
 
     def _is_early(self, path: str) -> bool:
         return self._noted.get(path, False) or bool((entry := self._old.entry(path)) and entry.early)
@@ -64,17 +76,23 @@ class Filling:
 
     def _entries(self) -> Iterator[tuple[str, file.Signature, bool, bytes]]:
         """What fork servers use comes first, in their order. What no job has missed for longest is last to fit."""
-        old, stale = self._old, check.stale(self._old, self._old.paths())
+        old = self._old
+        # A stale entry is never used, so those that nobody has asked for are only sought when room is short.
+        stale = check.stale(old, old.paths() if old.size > file.MOST_BYTES / 2 else list(self._noted))
         for path in sorted(dict.fromkeys([*self._noted, *old.paths()]), key=lambda one: not self._is_early(one)):
             entry = old.entry(path)
             if entry and path not in stale and (content := old.read(entry)):
+                self._changed |= self._is_early(path) != entry.early
                 yield path, entry.signature, self._is_early(path), content
-            elif path in self._noted and (learned := self._learn(path)):
+                continue
+            learned = self._learn(path) if path in self._noted else None
+            self._changed |= bool(entry or learned)
+            if learned:
                 yield path, learned[0], self._is_early(path), learned[1]
 
     def write(self) -> None:
         """Whole, and then renamed. Of two jobs that race, the later one's file stands."""
-        if not self._noted:
+        if not any(map(self._is_news, self._noted)):
             return
         directory = os.path.dirname(self._path)
         with suppress(FileExistsError):
@@ -86,8 +104,8 @@ class Filling:
         try:
             with open(descriptor, "wb", buffering=2**20) as stream:
                 file.require_private(os.fstat(descriptor))
-                index = file.write(stream, self._entries())
-            if any(path in index or self._old.entry(path) for path in self._noted):
+                file.write(stream, self._entries())
+            if self._changed:
                 os.replace(draft, self._path)
         finally:
             Path(draft).unlink(missing_ok=True)

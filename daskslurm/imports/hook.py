@@ -183,8 +183,21 @@ def begin(directory: str) -> Hook:
     return install(os.path.join(directory, file.name()), "", places.roots(directory))
 
 
-def inherit() -> None:
-    """Not in a Python of another environment."""
+def _script_has_namesake(modules: set[str]) -> bool:
+    script = sys.argv[0]
+    with suppress(OSError):
+        names = os.listdir("." if script in ("", "-", "-c", "-m") else os.path.dirname(os.path.realpath(script)))
+        return not modules.isdisjoint(name.removesuffix(".py") for name in names)
+    return False
+
+
+def inherit(loaded_before: set[str]) -> None:
+    """Not in a Python of another environment, nor where a module that we have loaded would hide one of the user's."""
+    ours = sys.modules.keys() - loaded_before
+    if not sys.flags.safe_path and _script_has_namesake(ours - {"daskslurm"}):
+        for name in ours:
+            del sys.modules[name]
+        return
     with suppress(ValueError, TypeError):  # the variable of another release
         path, journal, roots = json.loads(os.environ[VARIABLE])
         if not current and os.path.basename(path) == file.name():

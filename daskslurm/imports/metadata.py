@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,11 +17,13 @@ _LIBRARIES = ("importlib.metadata", *["importlib_metadata"] * (sys.version_info 
 def _reader(hook: Hook, usual: Callable[[Any, str], str | None]) -> Callable[[Any, str], str | None]:
     def read_text(distribution: Any, filename: str) -> str | None:
         directory = str(getattr(distribution, "_path", ""))
-        if filename in ("entry_points.txt", "METADATA") and directory.startswith(hook.roots):
-            if filename not in (hook.listing(directory) or [filename]):
-                return None
-            if content := hook.content(f"{directory}/{filename}"):
-                return io.TextIOWrapper(io.BytesIO(content), "utf-8").read()
+        if filename not in ("entry_points.txt", "METADATA") or not directory.startswith(hook.roots):
+            return usual(distribution, filename)
+        if (names := hook.listing(directory)) is not None and filename not in names:
+            return None
+        path = f"{directory}/{filename}"
+        if (names or os.path.isfile(path)) and (content := hook.content(path)):
+            return io.TextIOWrapper(io.BytesIO(content), "utf-8").read()
         return usual(distribution, filename)
 
     return read_text

@@ -80,7 +80,7 @@ class Heap:
     def give_back(self) -> None:
         self._trim(ctypes.c_size_t(0))
 
-    def give_back_every(self, seconds: float) -> None:
+    def give_back_in(self, seconds: float, then_every: float = 0) -> None:
         """From a thread of glibc's, which needs no GIL. Each call starts the wait anew, and 0 calls it off."""
-        span = divmod(int(seconds * 10**9), 10**9)
-        self._timers.timer_settime(self._timer, 0, (ctypes.c_long * 4)(*span, *span), None)
+        times = [part for span in (then_every, seconds) for part in divmod(int(span * 10**9), 10**9)]
+        self._timers.timer_settime(self._timer, 0, (ctypes.c_long * 4)(*times), None)

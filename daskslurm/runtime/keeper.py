@@ -18,8 +18,10 @@ logger = logging.getLogger("distributed.worker")
 
 _LOOK_EVERY, _IDLE_AFTER = 0.05, 1.0
 _SHORTEST_STALL, _LONGEST_STALL = 0.1, 0.5
+_STALLED_TRIM_EVERY = 5.0  # a task cannot allocate during a trim, and nothing can call one off during a stall
 _DASKS_TARGET = 0.6
 _BELOW_DASK = 0.9
+_MOST_RESERVE = 0.25  # of the limit: an array of zeros takes memory there even where it is never written
 _FILLED_BETWEEN_LOOKS = 2**28  # by one thread
 _IDLE_GROWTH = 2**24  # the kernel fills holes in the heap again, to make huge pages
 _MOST_TIME_TRIMMING = 0.1
@@ -44,7 +46,7 @@ class Keeper:
         self._dask_pauses_at = limit * (manager.memory_pause_fraction or 1)
         self._ceiling = min(self._dask_acts_at * _BELOW_DASK, limit - _FILLED_BETWEEN_LOOKS * worker.state.nthreads)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._heap = heap.Heap(max(int(self._ceiling) - self._resident(), 0))
+        self._heap = heap.Heap(int(max(min(self._ceiling - self._resident(), limit * _MOST_RESERVE), 0)))
         self._working = asyncio.Event()
         self._trim_costs = deque([0.0], maxlen=2)
         self._trimmed_at = 0.0
@@ -98,7 +100,8 @@ class Keeper:
             self._heap.keep()
         # A task that holds the GIL keeps us from looking, and may fill memory meanwhile.
         to_fill = (self._limit * _BELOW_DASK - resident) / _FILLED_BETWEEN_LOOKS * _LOOK_EVERY
-        self._heap.give_back_every(max(min(to_fill, _LONGEST_STALL), _SHORTEST_STALL, self._rest))
+        patience = max(min(to_fill, _LONGEST_STALL), _SHORTEST_STALL, self._rest)
+        self._heap.give_back_in(patience, then_every=max(patience, _STALLED_TRIM_EVERY))
 
     async def _watch(self) -> None:
         while True:
@@ -107,7 +110,7 @@ class Keeper:
                 self._look()
                 await asyncio.sleep(_LOOK_EVERY)
             self._working.clear()
-            self._heap.give_back_every(0)
+            self._heap.give_back_in(0)
             self._give_back(at_any_cost=True)
 
     def _until_idle(self) -> Iterator[None]:

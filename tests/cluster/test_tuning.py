@@ -15,7 +15,8 @@ def test_memory_is_reused_and_given_back(user, flags):
     job = user.up("-N1 --mem=0", f"{ONE} --memory-limit 2GiB {flags} -- python reuse.py")
     seen = found(job.wait())
     assert seen.pop("faults") < PAGES / 10 and seen.pop("kept of large") > 100
-    assert seen == {"idle": True, "near the limit": True, "without the GIL": True, "intervals": [0, 0]}
+    assert seen.pop("intervals") == [0, 0]
+    assert seen == dict.fromkeys(["idle", "near the limit", "sparse", "without the GIL"], True)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,12 @@ def busy_after(blocks, level, seconds=10):
     return falls_to(level, seconds)
 
 
+def sparse(size):
+    before, grid = resident(), np.zeros(size * MIB, np.uint8)
+    grid[0] = 1
+    return resident() - before
+
+
 def holding_the_gil(blocks):
     """The event loop cannot look meanwhile."""
     libc = ctypes.PyDLL(None)
@@ -77,7 +83,8 @@ with Client() as client:
         while max(client.run(resident).values()) > low and time.monotonic() < give_up:
             time.sleep(0.1)
         found["idle"] = time.monotonic() < give_up
-        found["near the limit"] = run(busy_after, 65, 1100)
+        found["near the limit"] = run(busy_after, (1180 - run(resident)) // 20, 1100)  # Dask acts from 1,229
+        found["sparse"] = run(sparse, 800) < 100
         found["without the GIL"] = run(holding_the_gil, 20) < low
     workers = client.run(lambda dask_worker: dask_worker.batched_stream.interval)
     scheduler = client.run_on_scheduler(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -115,6 +116,22 @@ def test_a_change_is_seen_at_once_and_then_cached(env, change):
     assert env.python() == env.python(seals=env.seals()) == 2
     env.fill()
     assert env.python(seals=env.seals()) == 2 and env.opened == []
+
+
+def test_an_outdated_pyc_is_not_copied(env):
+    compiled = Path(py_compile.compile(env.site / "sea/tide.py"))
+    time.sleep(0.02)
+    edit_keeping_size_and_time(env)
+    env.learn()
+    compiled.unlink()
+    assert env.python() == 2 and f"{env.site}/sea/tide.py" not in env.opened
+
+
+def test_a_module_beside_the_script_beats_one_that_the_cache_loads(env):
+    (env.own / "struct.py").write_text("print('mine')")
+    (env.own / "script.py").write_text("import struct")
+    environ = os.environ | {hook.VARIABLE: json.dumps([str(env.cache), "", []])}
+    assert subprocess.check_output([sys.executable, env.own / "script.py"], env=environ, timeout=60) == b"mine\n"
 
 
 def test_a_removed_module_is_gone_and_leaves_the_cache(env):
@@ -299,10 +316,15 @@ def test_a_full_cache_keeps_what_fork_servers_use(env, monkeypatch):
 
 
 def test_with_no_news_the_file_is_not_written_again(env):
-    env.learn()
+    env.write({"bare-1.0.dist-info/METADATA": "Name: bare\nVersion: 1.0\n"})
+    code = f"import importlib.metadata; importlib.metadata.entry_points(); {VALUE}"
+    env.learn(code)
     before = env.cache.stat()
-    env.learn()
+    env.fill()
     assert os.path.samestat(before, env.cache.stat())
+    env.journal.write_bytes(b"")
+    env.python(code, seals={})
+    assert not env.journal.read_bytes()
 
 
 def test_pruning_takes_only_our_old_or_surplus_files(tmp_path, monkeypatch):
