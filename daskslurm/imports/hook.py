@@ -50,13 +50,17 @@ class Hook:
 
     def seal(self, root: str) -> str:
         """The same on two nodes only if they have the same cache, and see the same directory unchanged."""
+        from daskslurm import mounts
+
+        if f" {os.path.realpath(root)}/" in mounts.table():  # something is mounted inside it, perhaps here alone
+            return os.urandom(8).hex()
         return f"{self.cache.generation} {file.signature(root)}"
 
     @contextmanager
     def starting(self, seals: Mapping[str, str]) -> Iterator[None]:
         """While a fork server imports. Under the roots that the first node has just checked, it looks at no file."""
-        self._starting = True
         self._checked = tuple(root for root in self.roots if root in seals and seals[root] == self.seal(root))
+        self._starting = True
         try:
             yield
         finally:

@@ -149,6 +149,14 @@ def test_an_install_after_the_check_breaks_its_seal(env):
     assert env.python(seals=seals) == 2
 
 
+def test_a_mount_inside_a_root_breaks_its_seal(env, monkeypatch):
+    env.learn()
+    assert env.seals() == (seals := env.seals())
+    table = mounts.table()
+    monkeypatch.setattr(mounts, "table", lambda: f"{table}\ndisk {env.site}/sea ext4 rw 0 0")
+    assert env.seals() != seals
+
+
 @pytest.mark.parametrize("then", ["starting.close()", "import importlib; importlib.invalidate_caches()"])
 def test_the_check_holds_only_while_a_fork_server_starts(env, then):
     env.learn()
