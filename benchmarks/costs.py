@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.peers import medians
+from benchmarks.peers import fill_import_cache, medians
 from daskslurm.node import counters
 from tests.lab.ports import write_port
 from tests.lab.user import PROJECT, found
@@ -36,6 +36,7 @@ def profile(site, repeats, nodes):
 def file_operations(site):
     """On the second node, outside the kernel's and the node's own file systems."""
     counts = {}
+    fill_import_cache(site)
     for workers in (1, 16):
         trace = "strace -f -qq -y -e trace=%file,getdents64 -o trace.$SLURM_NODEID"
         task = f"{trace} daskslurm up --device cpu --workers-per-node {workers} --threads-per-worker 1"

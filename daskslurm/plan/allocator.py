@@ -8,7 +8,6 @@ from daskslurm.settings.options import Settings
 
 _TRIM = "MALLOC_TRIM_THRESHOLD_"
 _KEEPING = ("trim_threshold", "mmap_threshold", "mmap_max", "top_pad")
-_MOST_CPUS_FOR_ONE_ARENA = 5  # workers of four threads, and their part of the CPUs that the first node holds back
 
 
 def _users(node: NodeFacts, settings: Settings) -> dict[str, str]:
@@ -27,8 +26,8 @@ def as_under_nanny(node: NodeFacts) -> dict[str, str]:
 
 
 def for_workers(node: NodeFacts, workers: Sequence[WorkerShape], settings: Settings) -> dict[str, str]:
-    """Only the first arena holds blocks above 64 MiB. Many threads would queue for its lock, though."""
+    """Only the first arena holds blocks above 64 MiB. Several threads would queue for its lock, though."""
     users = _users(node, settings)
-    narrow = node.cpus <= _MOST_CPUS_FOR_ONE_ARENA * len(workers)
+    narrow = all(worker.threads == 1 for worker in workers)
     free = TUNABLES not in users and "MALLOC_ARENA_MAX" not in users
     return {TUNABLES: ONE_ARENA} if narrow and free and keeps_memory(node, settings) else {}

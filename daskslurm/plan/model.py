@@ -12,8 +12,7 @@ if TYPE_CHECKING:  # the fork server needs none of it
 
 T = TypeVar("T")
 TUNABLES = "GLIBC_TUNABLES"
-# With larger caches for each thread, small blocks seldom need the arena's lock.
-ONE_ARENA = "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=2000"
+ONE_ARENA = "glibc.malloc.arena_max=1"
 
 
 class Refusal(DaskSlurmError):

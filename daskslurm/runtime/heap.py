@@ -8,9 +8,11 @@ from pathlib import Path
 
 from daskslurm.node import sysfs
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 _DASKS_TRIM, _NEVER = 2**16, -1
 _USUAL_MMAP, _LARGEST_MMAP, _USUAL_MMAP_MAX = 2**17, 2**25, 2**16
+_USUAL_PAD, _THREAD_HEAP = 2**17, 2**26  # a thread's arena is a chain of heaps of this size
+_HANDLE, _FREE_THAT_TRIMS = 2**11, 96 * 2**10  # above a thread's cache; above 64 KiB and below _USUAL_MMAP
 _SIGEV_THREAD = 2
 
 
@@ -47,9 +49,12 @@ class Heap:
     def __init__(self, reserve: int) -> None:
         # PyDLL keeps the GIL. Taking it again after each short call would cost far more than the call.
         self._libc, self._timers = ctypes.PyDLL("libc.so.6"), ctypes.PyDLL("librt.so.1")
-        self._libc.malloc.restype = self._libc.sbrk.restype = ctypes.c_void_p
+        self._libc.malloc.restype = self._libc.realloc.restype = self._libc.sbrk.restype = ctypes.c_void_p
         self._trim = ctypes.CDLL("libc.so.6").malloc_trim
-        self._end = self._current_end() + reserve * _addresses_are_free()
+        self._end, self._pad = self._current_end(), _USUAL_PAD
+        if _addresses_are_free():
+            self._end, self._pad = self._end + reserve, _THREAD_HEAP  # or a thread's heap is unmapped once empty
+        self._handles: dict[int, int] = {}
         self._keeping = False
         self._timer = ctypes.c_void_p()
         event = _Event(notify=_SIGEV_THREAD, function=_address(self._trim))
@@ -65,6 +70,7 @@ class Heap:
             self._keeping = True
             libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
             libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP)
+            libc.mallopt(_M_TOP_PAD, self._pad)
         if (missing := self._end - self._current_end()) > _LARGEST_MMAP:
             libc.mallopt(_M_MMAP_MAX, 0)
             libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(missing))))  # addresses alone: no page is touched
@@ -76,8 +82,20 @@ class Heap:
             self._keeping = False
             self._libc.mallopt(_M_TRIM_THRESHOLD, _DASKS_TRIM)
             self._libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP)
+            self._libc.mallopt(_M_TOP_PAD, _USUAL_PAD)
+
+    def note_thread(self) -> None:
+        """Hold a small block in the calling thread's arena, by which another thread can reach that arena."""
+        block = self._libc.malloc(ctypes.c_size_t(_HANDLE))
+        if block and self._handles.setdefault(block // _THREAD_HEAP, block) is not block:
+            self._libc.free(ctypes.c_void_p(block))
 
     def give_back(self) -> None:
+        # malloc_trim leaves the top of each thread's arena. Only a large free in that arena trims it.
+        for heap, block in self._handles.copy().items():
+            for size in (_FREE_THAT_TRIMS, _HANDLE):
+                block = self._libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(size)) or block
+            self._handles[heap] = block
         self._trim(ctypes.c_size_t(0))
 
     def give_back_in(self, seconds: float, then_every: float = 0) -> None:

@@ -5,12 +5,15 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 import distributed
+from distributed.threadpoolexecutor import ThreadPoolExecutor
 
 from daskslurm.runtime import heap
 
@@ -52,6 +55,8 @@ class Keeper:
         self._trimmed_at = 0.0
         self._measure = worker.monitor.get_process_memory
         worker.monitor.get_process_memory = self._memory_for_dask  # type: ignore[method-assign]
+        if isinstance(pool := worker.executor, ThreadPoolExecutor):
+            pool.submit = partial(pool.submit, self._in_task_thread)  # type: ignore[method-assign]
         self._watching = asyncio.create_task(self._watch())
 
     @classmethod
@@ -68,6 +73,10 @@ class Keeper:
         if not self._working.is_set():
             self._working.set()
             self._look()
+
+    def _in_task_thread(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._heap.note_thread()
+        return function(*args, **kwargs)
 
     def _resident(self) -> int:
         return int(os.pread(self._statm, 128, 0).split()[1]) * _PAGE

@@ -240,7 +240,7 @@ def test_workers_cannot_reach_each_other(firewall, user):
 
 @pytest.mark.any_dask
 def test_a_node_does_not_see_the_run_directory(alter, user):
-    user.run("mkdir state")
+    user.run("mkdir -p state")
     hide(alter, "node02", user.state)
     log = user.up("-N3", "--start-timeout 4 -- true").wait(None)
     assert_report(log, "node02 while starting agents", "not see the run directory", "DASKSLURM_HOME")
@@ -438,7 +438,7 @@ def test_children_that_do_not_stop(user):
 @pytest.mark.parametrize(("flag", "which"), [("--local-directory=state", "spill"), ("", "log")])
 @pytest.mark.any_dask
 def test_a_disk_is_full(alter, user, flag, which):
-    user.run("mkdir state")
+    user.run("mkdir -p state")
     alter("node01", f"mount -t tmpfs -o size=20m,uid={user.uid} tmpfs {user.state}", f"umount -l {user.state}")
     log = user.up("-N1", f"{flag} -- sh -c 'cat /dev/zero > state/filler'").wait(1)
     assert_report(log, "node01", f"the {which} disk at", "is full")

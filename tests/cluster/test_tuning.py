@@ -19,6 +19,12 @@ def test_memory_is_reused_and_given_back(user, flags):
     assert seen == dict.fromkeys(["idle", "near the limit", "sparse", "without the GIL"], True)
 
 
+def test_each_threads_arena_is_kept_and_given_back(user):
+    shape = "--device cpu --workers-per-node 1 --threads-per-worker 4 --memory-limit 2GiB"
+    seen = found(user.up("-N1 -c4 --mem=0", f"{shape} -- python reuse.py threads").wait())
+    assert seen["kept"] > 300 and seen["idle"]
+
+
 @pytest.mark.parametrize(
     ("flags", "intervals"), [("--tuning off", [0.002, 0.005]), ("--env MALLOC_TRIM_THRESHOLD_=4096", [0, 0])]
 )

@@ -1,15 +1,16 @@
-"""Prints what one worker does with the memory that it frees, in MiB. With `crowd`, the command then takes much."""
+"""Prints what one worker does with the memory that it frees, in MiB. `crowd` and `threads` are other trials."""
 
 import ctypes
 import json
 import mmap
 import resource
 import sys
+import threading
 import time
 
 import numpy as np
 import psutil
-from distributed import Client
+from distributed import Client, get_worker
 
 MIB = 2**20
 
@@ -23,6 +24,15 @@ def churn(blocks, size):
     arrays = [np.ones(size * MIB, np.uint8) for _ in range(blocks)]
     del arrays
     return resident() - before
+
+
+def churn_together():
+    """Each of four threads fills two of its arena's heaps."""
+    barrier = vars(get_worker()).setdefault("barrier", threading.Barrier(4, timeout=30))
+    barrier.wait()
+    churn(6, 20)
+    barrier.wait()
+    return resident()
 
 
 def faults():
@@ -71,18 +81,24 @@ with Client() as client:
     def run(function, *arguments):
         return client.submit(function, *arguments, pure=False).result()
 
+    def idle_falls_to(level):
+        give_up = time.monotonic() + 10
+        while max(client.run(resident).values()) > level and time.monotonic() < give_up:
+            time.sleep(0.1)
+        return time.monotonic() < give_up
+
     low = run(resident) + 100
     if sys.argv[1:] == ["crowd"]:
         found = {"with room": run(busy_after, 20, low, 1)}
         waiting = client.submit(busy_after, 20, low)
         crowd = mmap.mmap(-1, 2100 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
         found["crowded"] = waiting.result()
+    elif sys.argv[1:] == ["threads"]:
+        found = {"kept": min(client.gather([client.submit(churn_together, pure=False) for _ in range(4)])) - low}
+        found["idle"] = idle_falls_to(low - 50)
     else:
         found = {"faults": run(faults), "kept of large": run(churn, 2, 128)}
-        give_up = time.monotonic() + 10
-        while max(client.run(resident).values()) > low and time.monotonic() < give_up:
-            time.sleep(0.1)
-        found["idle"] = time.monotonic() < give_up
+        found["idle"] = idle_falls_to(low)
         found["near the limit"] = run(busy_after, (1180 - run(resident)) // 20, 1100)  # Dask acts from 1,229
         found["sparse"] = run(sparse, 800) < 100
         found["without the GIL"] = run(holding_the_gil, 20) < low

@@ -10,7 +10,7 @@ TRIM, OWN = "MALLOC_TRIM_THRESHOLD_", "glibc.malloc.mmap_threshold=1000000"
     ("variables", "options", "keeps", "tunables", "trim"),
     [
         ({}, {}, True, ONE_ARENA, "65536"),
-        ({}, {"workers_per_node": 1}, True, None, "65536"),
+        ({}, {"threads_per_worker": 2}, True, None, "65536"),
         ({}, {"tuning": "off"}, False, None, "65536"),
         ({TRIM: "0"}, {}, False, None, "0"),
         ({}, {"worker_env": {TRIM: "1"}}, False, None, "1"),
@@ -20,7 +20,7 @@ TRIM, OWN = "MALLOC_TRIM_THRESHOLD_", "glibc.malloc.mmap_threshold=1000000"
     ],
 )
 def test_the_users_own_setting_wins(variables, options, keeps, tunables, trim):
-    (part,) = plan([node(variables=variables)], **options).nodes.values()
+    (part,) = plan([node(variables=variables)], **{"threads_per_worker": 1} | options).nodes.values()
     assert (part.keeps_memory, part.worker_role.env.get(TUNABLES), part.worker_role.env[TRIM]) == (
         keeps,
         tunables,
