@@ -44,7 +44,7 @@ def measure(name, arguments):
         return scaling.joins(repeats)
     sizes = [2**power for power in range(1, arguments.most_nodes.bit_length())]
     if arguments.lab and name.startswith(("compute", "pressure")):
-        place = sites.lab_site(2, cpus=4, memory=10240)
+        place = sites.lab_site(2, cpus=2 if name == "compute-1" else 4, memory=10240)
     elif arguments.lab:
         place = sites.lab_site(
             arguments.most_nodes if name.endswith("growth") else nodes, cpus=16 if name == "files" else 10

@@ -24,6 +24,12 @@ def filesystem_of(path: Path, mounts: str) -> str:
     return filesystem
 
 
+def any_below(directory: str, mounts: str) -> bool:
+    return any(
+        line.split()[1].replace("\\040", " ").startswith(f"{directory}/") for line in mounts.splitlines() if line
+    )
+
+
 def _mount_of(path: Path, mounts: str) -> tuple[str, str]:
     found, depth = ("", ""), 0
     for line in mounts.splitlines():

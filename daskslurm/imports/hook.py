@@ -52,7 +52,7 @@ class Hook:
         """The same on two nodes only if they have the same cache, and see the same directory unchanged."""
         from daskslurm import mounts
 
-        if f" {os.path.realpath(root)}/" in mounts.table():  # something is mounted inside it, perhaps here alone
+        if mounts.any_below(os.path.realpath(root), mounts.table()):  # perhaps on this node alone
             return os.urandom(8).hex()
         return f"{self.cache.generation} {file.signature(root)}"
 
@@ -201,6 +201,7 @@ def inherit(loaded_before: set[str]) -> None:
     if not sys.flags.safe_path and _script_has_namesake(ours - {"daskslurm"}):
         for name in ours:
             del sys.modules[name]
+        os.environ.pop(VARIABLE, None)  # multiprocessing's children could not tell where the script is
         return
     with suppress(ValueError, TypeError):  # the variable of another release
         path, journal, roots = json.loads(os.environ[VARIABLE])

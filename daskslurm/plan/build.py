@@ -7,7 +7,7 @@ from daskslurm import text
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.interfaces import Interface
 from daskslurm.plan import allocator, checks, devices, modes, sizing, threads
-from daskslurm.plan.model import Host, NodePlan, Plan, Role, Shared, WorkerShape, for_each
+from daskslurm.plan.model import ARENAS, Host, NodePlan, Plan, Role, Shared, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
 
@@ -118,7 +118,8 @@ def _plan_node(
     node: NodeFacts, workers: tuple[WorkerShape, ...], network: Network, mode: modes.Mode, settings: Settings, seed: str
 ) -> NodePlan:
     member = network.members[node.name]
-    ours = _layer(_process_env(node, seed, workers), Role(allocator.for_workers(node, workers, settings)))
+    arenas = allocator.arenas(node, workers, settings)
+    ours = _layer(_process_env(node, seed, workers), Role({ARENAS: str(arenas)} if arenas else {}))
     if checks.cannot_spill(node, settings):
         ours = _layer(ours, _NO_SPILLING)
     ours = _layer(ours, devices.for_workers(node, settings))
@@ -132,6 +133,7 @@ def _plan_node(
         worker_role=_role(node, member.name, mode, settings, ours, _for_workers(settings)),
         memory=node.memory,
         keeps_memory=allocator.keeps_memory(node, settings),
+        arenas=arenas,
     )
 
 

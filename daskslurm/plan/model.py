@@ -11,8 +11,7 @@ if TYPE_CHECKING:  # the fork server needs none of it
     from daskslurm.node.facts import NodeFacts
 
 T = TypeVar("T")
-TUNABLES = "GLIBC_TUNABLES"
-ONE_ARENA = "glibc.malloc.arena_max=1"
+ARENAS = "MALLOC_ARENA_MAX"
 
 
 class Refusal(DaskSlurmError):
@@ -85,6 +84,7 @@ class NodePlan:
     other_addresses: tuple[str, ...] = ()  # on which the scheduler listens too, for jobs that have yet to choose
     memory: int = 0  # the job's, on this node
     keeps_memory: bool = False
+    arenas: int = 0  # of glibc's allocator in each worker, if we choose them
 
 
 @dataclass(frozen=True)

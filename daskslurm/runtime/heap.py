@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ _DASKS_TRIM, _NEVER = 2**16, -1
 _USUAL_MMAP, _LARGEST_MMAP, _USUAL_MMAP_MAX = 2**17, 2**25, 2**16
 _USUAL_PAD, _THREAD_HEAP = 2**17, 2**26  # a thread's arena is a chain of heaps of this size
 _HANDLE, _FREE_THAT_TRIMS = 2**11, 96 * 2**10  # above a thread's cache; above 64 KiB and below _USUAL_MMAP
+_THREADS_TAKE = 10
 _SIGEV_THREAD = 2
 
 
@@ -37,7 +39,7 @@ def is_glibcs() -> bool:
     return len({_address(ctypes.CDLL(name).malloc_usable_size) for name in (None, "libc.so.6")}) == 1
 
 
-def _addresses_are_free() -> bool:
+def addresses_are_free() -> bool:
     limits = (resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     strict = sysfs.number(Path("/proc/sys/vm/overcommit_memory")) == 2
     return not strict and all(limit == resource.RLIM_INFINITY for limit in limits)
@@ -46,20 +48,39 @@ def _addresses_are_free() -> bool:
 class Heap:
     """`reserve` is how far to extend the heap ahead of need. Only there are blocks above 32 MiB reused."""
 
-    def __init__(self, reserve: int) -> None:
+    def __init__(self, reserve: int, arenas: int) -> None:
         # PyDLL keeps the GIL. Taking it again after each short call would cost far more than the call.
         self._libc, self._timers = ctypes.PyDLL("libc.so.6"), ctypes.PyDLL("librt.so.1")
         self._libc.malloc.restype = self._libc.realloc.restype = self._libc.sbrk.restype = ctypes.c_void_p
         self._trim = ctypes.CDLL("libc.so.6").malloc_trim
         self._end, self._pad = self._current_end(), _USUAL_PAD
-        if _addresses_are_free():
+        if addresses_are_free():
             self._end, self._pad = self._end + reserve, _THREAD_HEAP  # or a thread's heap is unmapped once empty
-        self._handles: dict[int, int] = {}
+        self._handles = self._block_in_each(arenas)
+        self._moving_handles = threading.Lock()
         self._keeping = False
         self._timer = ctypes.c_void_p()
         event = _Event(notify=_SIGEV_THREAD, function=_address(self._trim))
         if self._timers.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)):
             raise OSError("no timer can be made")
+
+    def _block_in_each(self, arenas: int) -> dict[int, int]:
+        """A new thread gets an arena of its own until there may be no more, and then the next in turn."""
+        blocks, done = [], threading.Event()
+
+        def take(then_wait: float) -> None:
+            blocks.append(self._libc.malloc(ctypes.c_size_t(_HANDLE)))
+            done.wait(then_wait)
+
+        threads = [threading.Thread(target=take, args=(wait,)) for wait in [_THREADS_TAKE] * arenas + [0] * arenas]
+        try:
+            for thread in threads:
+                thread.start()
+        finally:
+            done.set()
+        for thread in threads:
+            thread.join(_THREADS_TAKE)
+        return {block // _THREAD_HEAP: block for block in blocks if block}
 
     def _current_end(self) -> int:
         return int(self._libc.sbrk(ctypes.c_ssize_t(0)))
@@ -84,18 +105,13 @@ class Heap:
             self._libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP)
             self._libc.mallopt(_M_TOP_PAD, _USUAL_PAD)
 
-    def note_thread(self) -> None:
-        """Hold a small block in the calling thread's arena, by which another thread can reach that arena."""
-        block = self._libc.malloc(ctypes.c_size_t(_HANDLE))
-        if block and self._handles.setdefault(block // _THREAD_HEAP, block) is not block:
-            self._libc.free(ctypes.c_void_p(block))
-
     def give_back(self) -> None:
         # malloc_trim leaves the top of each thread's arena. Only a large free in that arena trims it.
-        for heap, block in self._handles.copy().items():
-            for size in (_FREE_THAT_TRIMS, _HANDLE):
-                block = self._libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(size)) or block
-            self._handles[heap] = block
+        with self._moving_handles:
+            for heap, block in self._handles.items():
+                for size in (_FREE_THAT_TRIMS, _HANDLE):
+                    block = self._libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(size)) or block
+                self._handles[heap] = block
         self._trim(ctypes.c_size_t(0))
 
     def give_back_in(self, seconds: float, then_every: float = 0) -> None:

@@ -5,15 +5,12 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 import distributed
-from distributed.threadpoolexecutor import ThreadPoolExecutor
 
 from daskslurm.runtime import heap
 
@@ -28,6 +25,7 @@ _MOST_RESERVE = 0.25  # of the limit: an array of zeros takes memory there even 
 _FILLED_BETWEEN_LOOKS = 2**28  # by one thread
 _IDLE_GROWTH = 2**24  # the kernel fills holes in the heap again, to make huge pages
 _MOST_TIME_TRIMMING = 0.1
+_SPARE_ARENAS = 8
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -36,6 +34,7 @@ class Keeping:
     """What a nanny tells its worker."""
 
     share: int  # of the node's memory, in place of a limit where it has none
+    arenas: int  # 0 if the user has chosen
     node_is_short: Connection  # readable while it is
 
 
@@ -49,23 +48,25 @@ class Keeper:
         self._dask_pauses_at = limit * (manager.memory_pause_fraction or 1)
         self._ceiling = min(self._dask_acts_at * _BELOW_DASK, limit - _FILLED_BETWEEN_LOOKS * worker.state.nthreads)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._heap = heap.Heap(int(max(min(self._ceiling - self._resident(), limit * _MOST_RESERVE), 0)))
+        reserve = int(max(min(self._ceiling - self._resident(), limit * _MOST_RESERVE), 0))
+        self._heap = heap.Heap(reserve, keeping.arenas or worker.state.nthreads + _SPARE_ARENAS)
         self._working = asyncio.Event()
         self._trim_costs = deque([0.0], maxlen=2)
         self._trimmed_at = 0.0
         self._measure = worker.monitor.get_process_memory
         worker.monitor.get_process_memory = self._memory_for_dask  # type: ignore[method-assign]
-        if isinstance(pool := worker.executor, ThreadPoolExecutor):
-            pool.submit = partial(pool.submit, self._in_task_thread)  # type: ignore[method-assign]
         self._watching = asyncio.create_task(self._watch())
 
     @classmethod
     def start(cls, worker: distributed.Worker, keeping: Keeping) -> "Keeper | None":
         try:
-            if heap.is_glibcs():
+            if not heap.is_glibcs():
+                logger.info("Freed memory is left to the allocator, which is not glibc's")
+            elif keeping.arenas != 1 and not heap.addresses_are_free():
+                logger.info("Freed memory is not kept, as the address space is limited")
+            else:
                 return cls(worker, keeping)
-            logger.info("Freed memory is left to the allocator, which is not glibc's")
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # no timer, or no thread
             logger.warning("Freed memory is not kept: %s", error)
         return None
 
@@ -73,10 +74,6 @@ class Keeper:
         if not self._working.is_set():
             self._working.set()
             self._look()
-
-    def _in_task_thread(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._heap.note_thread()
-        return function(*args, **kwargs)
 
     def _resident(self) -> int:
         return int(os.pread(self._statm, 128, 0).split()[1]) * _PAGE

@@ -15,7 +15,7 @@ from dask.typing import Key
 from distributed.preloading import process_preloads
 from distributed.worker_state_machine import FreeKeysEvent, StateMachineEvent
 
-from daskslurm.plan.model import ONE_ARENA, TUNABLES
+from daskslurm.plan.model import ARENAS
 from daskslurm.runtime import batching, mig
 from daskslurm.runtime.keeper import Keeper, Keeping
 from daskslurm.runtime.strict import StrictPreloads
@@ -46,8 +46,8 @@ class Worker(distributed.Worker):
             Path("/proc/self/oom_score_adj").write_text("800")
         # Dask's log handlers keep standard error, and the agent marks all on standard output as printed.
         sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-        if os.environ.get(TUNABLES) == ONE_ARENA:  # not for the programs that tasks start
-            del os.environ[TUNABLES]
+        if keeping and keeping.arenas:  # not for the programs that tasks start
+            os.environ.pop(ARENAS, None)
         mig.answer_for_whole_gpus()
         if kwargs.get("protocol") == "ucx":
             from daskslurm.runtime import comm_ucx

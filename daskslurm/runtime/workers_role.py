@@ -109,7 +109,7 @@ async def serve(spec: Spec, agent: Link, security: Security, server: socket.sock
         shortage = Shortage(spec.node.memory)
         watches.append(shortage.watch)
         for nanny in nannies:
-            nanny.worker_kwargs["keeping"] = Keeping(spec.node.memory // len(nannies), shortage.flag)
+            nanny.worker_kwargs["keeping"] = Keeping(spec.node.memory // len(nannies), spec.node.arenas, shortage.flag)
 
     async def work() -> None:
         await asyncio.gather(*(nanny.start() for nanny in nannies))

@@ -22,7 +22,7 @@ def test_memory_is_reused_and_given_back(user, flags):
 def test_each_threads_arena_is_kept_and_given_back(user):
     shape = "--device cpu --workers-per-node 1 --threads-per-worker 4 --memory-limit 2GiB"
     seen = found(user.up("-N1 -c4 --mem=0", f"{shape} -- python reuse.py threads").wait())
-    assert seen["kept"] > 300 and seen["idle"]
+    assert seen["kept"] > 300 and seen["idle"] and seen["idle after a library's threads"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import resource
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -32,6 +33,14 @@ def churn_together():
     barrier.wait()
     churn(6, 20)
     barrier.wait()
+    return resident()
+
+
+def churn_in_own_threads():
+    """More of them than the worker has arenas, and they stay alive."""
+    pool = get_worker().pool = ThreadPoolExecutor(20)
+    together = threading.Barrier(20, timeout=30)
+    list(pool.map(lambda _: (together.wait(), churn(1, 25)), range(20)))
     return resident()
 
 
@@ -96,6 +105,7 @@ with Client() as client:
     elif sys.argv[1:] == ["threads"]:
         found = {"kept": min(client.gather([client.submit(churn_together, pure=False) for _ in range(4)])) - low}
         found["idle"] = idle_falls_to(low - 50)
+        found["idle after a library's threads"] = run(churn_in_own_threads) > low and idle_falls_to(low - 50)
     else:
         found = {"faults": run(faults), "kept of large": run(churn, 2, 128)}
         found["idle"] = idle_falls_to(low)

@@ -128,10 +128,11 @@ def test_an_outdated_pyc_is_not_copied(env):
 
 
 def test_a_module_beside_the_script_beats_one_that_the_cache_loads(env):
-    (env.own / "struct.py").write_text("print('mine')")
-    (env.own / "script.py").write_text("import struct")
+    child = "import multiprocessing as m\nif __name__ == '__main__': m.get_context('spawn').Process().start()"
+    (env.own / "json.py").write_text("print('mine')")
+    (env.own / "script.py").write_text(f"import json\n{child}")
     environ = os.environ | {hook.VARIABLE: json.dumps([str(env.cache), "", []])}
-    assert subprocess.check_output([sys.executable, env.own / "script.py"], env=environ, timeout=60) == b"mine\n"
+    assert subprocess.check_output([sys.executable, env.own / "script.py"], env=environ, timeout=60) == b"mine\n" * 2
 
 
 def test_a_removed_module_is_gone_and_leaves_the_cache(env):
