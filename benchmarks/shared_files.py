@@ -8,8 +8,11 @@ import sys
 from benchmarks import peers
 from tests.lab import slowfs
 
-OFF, FIRST_JOB = "daskslurm, --import-cache off", "daskslurm, first job"
-LAUNCHERS = (FIRST_JOB, "daskslurm", OFF, "script, forkserver", "SLURMRunner", "SLURMCluster, forkserver")
+# A job this short may end before it has filled the cache, and the second then adds the rest.
+FIRST_JOB = "daskslurm, first job"
+FILLING = (FIRST_JOB, "daskslurm, second job")
+OFF = "daskslurm, --import-cache off"
+LAUNCHERS = (*FILLING, "daskslurm", OFF, "script, forkserver", "SLURMRunner", "SLURMCluster, forkserver")
 
 
 def _empty_cache(site):
@@ -25,7 +28,7 @@ def _once(site, launcher, nodes, per_node):
         _empty_cache(site)
     lab = site.user.lab
     with slowfs.mounted(lab, lab.nodes, [sys.prefix, site.user.state / "_imports"]) as requests:
-        times = peers.once(site, launcher.replace(FIRST_JOB, "daskslurm"), nodes, per_node, site.interface)
+        times = peers.once(site, "daskslurm" if launcher in FILLING else launcher, nodes, per_node, site.interface)
         first, *others = [counts for counts in requests() if counts[0] > 10]
     metadata, reads = (statistics.median(counts) for counts in zip(*others, strict=True))
     return times | {"metadata": metadata, "reads": reads, "first metadata": first[0], "first reads": first[1]}
@@ -41,7 +44,8 @@ def compare(site, repeats, nodes):
 
 def growth(site, repeats, sizes):
     """With one worker on each node."""
-    _once(site, FIRST_JOB, 2, 1)
+    for launcher in FILLING:
+        _once(site, launcher, 2, 1)
     return {nodes: peers.medians([_once(site, "daskslurm", nodes, 1) for _ in range(repeats)]) for nodes in sizes}
 
 
