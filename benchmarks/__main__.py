@@ -8,12 +8,25 @@ import signal
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import computing, costs, faults, peers, rendezvous, report, scaling, shared_files, sites
+from benchmarks import (
+    computing,
+    costs,
+    faults,
+    journal,
+    peers,
+    rendezvous,
+    report,
+    scaling,
+    scheduler,
+    shared_files,
+    sites,
+)
 
 NAMES = (
     *("compute-1", "compute-4", "pressure", "slowfs", "slowfs-growth"),
     *("start-4", "start-8", "merge", "shaped", "profile", "security"),
     *("files", "idle", "growth", "rendezvous", "faults", "quick", "bursts", "time-limit", "joins"),
+    *("jobqueue", "journal", "journal-week", "resume", "transfers", "small-tasks", "registering"),
 )
 LAB_ONLY = ("slowfs", "slowfs-growth", "shaped", "faults", "bursts", "time-limit")
 
@@ -40,10 +53,14 @@ def measure(name, arguments):
     repeats, nodes = arguments.repeats, arguments.nodes
     if name == "rendezvous":
         return rendezvous.measure(repeats)
+    if name == "journal-week":
+        return journal.week()
+    if name == "registering":
+        return scheduler.joining()
     if name == "joins":
         return scaling.joins(repeats)
     sizes = [2**power for power in range(1, arguments.most_nodes.bit_length())]
-    if arguments.lab and name.startswith(("compute", "pressure")):
+    if arguments.lab and name.startswith(("compute", "pressure", "small-tasks")):
         place = sites.lab_site(2, cpus=2 if name == "compute-1" else 4, memory=10240)
     elif arguments.lab:
         place = sites.lab_site(
@@ -70,6 +87,11 @@ def measure(name, arguments):
             "faults": lambda: faults.measure(site, repeats),
             "quick": lambda: costs.quick_things(site, repeats, nodes),
             "bursts": lambda: scaling.bursts(site, repeats, nodes),
+            "journal": lambda: journal.overhead(site, repeats),
+            "resume": lambda: computing.resuming(site, repeats),
+            "transfers": lambda: computing.transfers(site, repeats),
+            "small-tasks": lambda: scheduler.small_tasks(site, repeats),
+            "jobqueue": lambda: scaling.first_result(site, repeats, nodes),
             "time-limit": lambda: scaling.time_limit(site, nodes),
         }[name]()
 

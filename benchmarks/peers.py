@@ -53,7 +53,7 @@ def once(site, launcher, nodes, per_node, interface, extras=(), threads=1, memor
                 raise RuntimeError(f"{launcher} failed:\n{(site.directory / 'job.out').read_text()[-3000:]}")
         return result in site.directory.iterdir()
 
-    wait_until(finished, f"a result from {launcher}", 600 if site.user else 86400)
+    wait_until(finished, f"a result from {launcher}", 900 if site.user else 86400)
     site.wait_for_release()
     released = time.time()
     if driver:
@@ -65,6 +65,11 @@ def once(site, launcher, nodes, per_node, interface, extras=(), threads=1, memor
         return {"merge": times["merge"], "merged": times["ended"] - started}
     measured = {name: times[name] - started for name in ("registered", "pandas")}
     return measured | {"release": released - times["ended"]} | {name: times[name] for name in extras}
+
+
+def turns(launchers, repeats):
+    """Each round begins with another launcher, so that neither a slow minute nor a place in the order favours one."""
+    return [launchers[(first + step) % len(launchers)] for first in range(repeats) for step in range(len(launchers))]
 
 
 def medians(runs):
@@ -79,9 +84,8 @@ def fill_import_cache(site, extras=()):
 def compare(site, repeats, nodes, per_node, extras=(), launchers=LAUNCHERS, interface=None):
     runs = {launcher: [] for launcher in launchers}
     fill_import_cache(site, extras)
-    for _ in range(repeats):  # in turn, so that a slow minute falls on all
-        for launcher in launchers:
-            runs[launcher].append(once(site, launcher, nodes, per_node, interface or site.interface, extras))
+    for launcher in turns(launchers, repeats):
+        runs[launcher].append(once(site, launcher, nodes, per_node, interface or site.interface, extras))
     return {launcher: medians(own) for launcher, own in runs.items()}
 
 

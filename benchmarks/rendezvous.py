@@ -17,7 +17,7 @@ from daskslurm.node.cgroup import OomKills
 from daskslurm.node.interfaces import Interface
 from daskslurm.process import uptime
 from daskslurm.protocol import agent, joining, roles
-from daskslurm.protocol.hellos import AgentHello, Down, PulseHello
+from daskslurm.protocol.hellos import AgentHello, Down, WorkerNetworkHello
 from daskslurm.report import job_log
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Request
@@ -53,7 +53,7 @@ async def _agent(run, contact, number, met):
         _counts["messages"] += 1
         match message:
             case agent.TryNetwork():
-                pulse = await _caller(run, contact, PulseHello, node=name).open_session(TIMEOUT, TIMEOUT)
+                pulse = await _caller(run, contact, WorkerNetworkHello, node=name).open_session(TIMEOUT, TIMEOUT)
                 send(agent.NetworkTried())
             case agent.Start(scheduler=scheduler) if scheduler:
                 send(roles.Listening("", "", "", 0, ""))

@@ -20,7 +20,7 @@ def _table(title, headers, rows):
         return (
             "-"
             if value is None
-            else f"{value:.{0 if value >= 100 else 2}f}"
+            else f"{value:.{0 if value >= 100 else 3 if value < 0.1 else 2}f}"
             if isinstance(value, float)
             else str(value)
         )
@@ -142,6 +142,21 @@ def tables(results):
             "Fault to nodes released", ["", "seconds", "target"], _rows(own, "seconds", "target")
         ),
         "bursts": _bursts,
+        "transfers": lambda own: _table("Seconds to move an array", ["", OURS, computing.STOCK, "ratio"], own),
+        "small-tasks": lambda own: _table(
+            "200,000 small tasks",
+            ["", "seconds", "the scheduler's CPU seconds", "its peak MiB"],
+            _rows(own, "seconds", "cpu", "memory"),
+        ),
+        "registering": lambda own: _table("CPU seconds to register", ["workers", OURS, "Dask's scheduler"], own),
+        "resume": lambda own: _table("Resuming", ["", ""], own.items()),
+        "journal": lambda own: _table("100,000 empty tasks", ["", ""], own.items()),
+        "journal-week": lambda own: _table("The journal of a week on 1,000 nodes", ["", ""], own.items()),
+        "jobqueue": lambda own: _table(
+            "Seconds from the constructor of SLURMCluster",
+            ["", "it has returned", "first result", "all workers"],
+            _rows(own, "made", "first", "all"),
+        ),
         "time-limit": lambda own: _table(
             "Three times the time limit",
             ["", "answer", "finished tasks run again", "seconds", "node-seconds"],

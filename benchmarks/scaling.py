@@ -8,9 +8,9 @@ from collections import Counter
 
 from benchmarks.peers import medians
 from daskslurm.head import events, step
-from daskslurm.protocol.message import Beat
+from daskslurm.protocol.message import Heartbeat
 from daskslurm.rundir.records import Size
-from tests.unit.simulated_jobs import ElasticWorld
+from tests.unit.head.simulated_jobs import ElasticWorld
 
 # In pairs that keep an idle job equally long. SLURMCluster does so for 3 s by default.
 PAIRS = (("daskslurm, tuned", "SLURMCluster, tuned"), ("daskslurm, idle for 3 s", "SLURMCluster"))
@@ -61,6 +61,22 @@ def time_limit(site, nodes):
     return {launcher: _once(site, "chains", launcher, nodes // 2) for launcher in launchers}
 
 
+def first_result(site, repeats, nodes):
+    launchers = {
+        "daskslurm": ["daskslurm", str(nodes)],
+        "dask-jobqueue": ["dask_jobqueue", str(nodes)],
+        "dask-jobqueue, forkserver": ["dask_jobqueue", str(nodes), "forkserver"],
+    }
+    runs = {launcher: [] for launcher in launchers}
+    for _ in range(repeats):
+        for launcher, arguments in launchers.items():
+            variable = f"SBATCH_ARGUMENTS={json.dumps(site.sbatch_arguments)}"
+            printed = site.run("env", variable, "python", "first_result.py", *arguments)
+            runs[launcher].append(json.loads(printed.splitlines()[-1]))
+            site.wait_for_release()
+    return {launcher: medians(own) for launcher, own in runs.items()}
+
+
 class _TimedWorld(ElasticWorld):
     """Charges the cluster's head for each event, by the number of jobs that had joined."""
 
@@ -84,7 +100,7 @@ class _TimedWorld(ElasticWorld):
 
 
 def _is_a_beat(event):
-    return isinstance(event, events.AgentBeat) or isinstance(getattr(event, "message", None), Beat)
+    return isinstance(event, events.AgentHeartbeat) or isinstance(getattr(event, "message", None), Heartbeat)
 
 
 def joins(repeats):

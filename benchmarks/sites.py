@@ -38,7 +38,7 @@ class Site:
         return str(self.directory) not in self.run("squeue", "--me", "--noheader", "--format=%Z").splitlines()
 
     def wait_for_release(self, pause=0.05):
-        deadline, pause = (300, pause) if self.user else (86400, max(pause, 0.5))
+        deadline, pause = (3600, pause) if self.user else (86400, max(pause, 0.5))
         wait_until(self.released, "the jobs to end", deadline, pause)
 
     def batch(self, options, script):

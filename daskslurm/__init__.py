@@ -5,19 +5,22 @@ from typing import TYPE_CHECKING
 from daskslurm.errors import DaskSlurmError
 
 if TYPE_CHECKING:
-    from daskslurm.client import connect, ending
-    from daskslurm.cluster import Cluster
+    from daskslurm import resume
+    from daskslurm.client.cluster import Cluster
+    from daskslurm.client.connect import connect
+    from daskslurm.client.ending import ending
+    from daskslurm.client.slurmcluster import SLURMCluster
 
-__all__ = ["Cluster", "DaskSlurmError", "connect", "ending"]
+__all__ = ["Cluster", "DaskSlurmError", "SLURMCluster", "connect", "ending", "resume"]
 __version__ = "0.2.0"
-
-_MODULES = {"Cluster": "cluster", "connect": "client", "ending": "client"}
 
 
 def __getattr__(name: str) -> object:
     # Every agent imports this package, and should not pay for what only notebooks use.
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module 'daskslurm' has no attribute {name!r}")
     from importlib import import_module
 
-    return getattr(import_module(f"daskslurm.{_MODULES[name]}"), name)
+    if name == "resume":
+        return import_module("daskslurm.resume")
+    return getattr(import_module(f"daskslurm.client.{name.lower()}"), name)

@@ -1,4 +1,4 @@
-"""Which kind of file system a path is on."""
+"""Find out which kind of file system a path is on."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ def table() -> str:
 
 
 def filesystem_of(path: Path, mounts: str) -> str:
-    """For an overlay, that of the directory which takes its writes, if that is in view."""
+    """Return the file system's type. For an overlay, return that of its upper directory, if that is visible."""
     filesystem, options = _mount_of(path, mounts)
     if filesystem == "overlay" and (upper := re.search(r"\bupperdir=([^,]+)", options)):
         return _mount_of(Path(upper[1]), mounts)[0]

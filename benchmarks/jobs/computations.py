@@ -4,7 +4,9 @@ import time
 from functools import partial
 
 import dask.array as da
+import dask.datasets
 import merge
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -32,6 +34,17 @@ def group_by():
     assert abs(climate["mean"].mean() - 0.5) < 0.001 and abs(climate["spread"].mean() - 12**-0.5) < 0.001
 
 
+def rechunk():
+    """Rows become columns, so that every worker sends every other many small pieces."""
+    values = da.random.default_rng(0).random((8000, 8000), chunks=(200, -1))
+    assert abs(values.rechunk((-1, 200)).map_blocks(np.sort, axis=0)[4000].mean().compute() - 0.5) < 0.001
+
+
+def text_columns():
+    frame = dask.datasets.timeseries("2000-01-01", "2000-03-01", seed=0)
+    assert len(frame.assign(name=frame.name.str.upper()).groupby("name").x.std().compute()) == 26
+
+
 def small_tasks(client):
     assert sum(client.gather(client.map(abs, range(10_000)))) == sum(range(10_000))
 
@@ -54,6 +67,8 @@ def time_all(client, only=()):
         "128 MB chunks": partial(arrays, 128 * 10**6, 2560 * 10**6),
         "merge": merge_frames,
         "group-by": group_by,
+        "rechunk": rechunk,
+        "text columns": text_columns,
         "small tasks": partial(small_tasks, client),
     }
     client.run(_imports)

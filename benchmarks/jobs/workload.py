@@ -1,6 +1,7 @@
 """What every launcher runs: workload.py LAUNCHER NODES WORKERS_PER_NODE INTERFACE [EXTRA]
 
-EXTRA is memory, merge, computations or pressure. The variables THREADS and MEMORY (MB) give each worker's size.
+EXTRA is memory, merge, computations, many tasks or pressure.
+The variables THREADS and MEMORY (MB) give each worker's size.
 """
 
 import json
@@ -49,6 +50,10 @@ def work(client):
         import computations
 
         result["work"] = computations.time_all(client)
+    if "many tasks" in extras:
+        import many_tasks
+
+        result["work"] = many_tasks.measure(client, 200_000)
     if "pressure" in extras:
         import pressure
 

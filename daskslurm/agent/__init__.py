@@ -1,1 +1,1 @@
-"""One node: its facts, its children and its clean-up."""
+"""An agent runs on each node, starts its Dask processes, and cleans up after them."""

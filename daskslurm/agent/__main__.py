@@ -1,4 +1,4 @@
-"""The program that a launcher has srun start on each node.
+"""A launcher has srun start this program on each node.
 
 Its arguments are RUN_DIRECTORY TIMEOUT [local] [merged] [imports=DIRECTORY] [release=...]
 """
@@ -9,8 +9,8 @@ import sys
 from daskslurm.process import signals
 
 
-def _settle_in(release: str, local: bool) -> None:
-    """Under --python. The launcher words each exit status, once for all nodes."""
+def _check_python(release: str, local: bool) -> None:
+    """Check the Python that --python names. The launcher explains each exit status, once for all nodes."""
     from daskslurm.protocol import message
     from daskslurm.report import deaths
 
@@ -19,7 +19,7 @@ def _settle_in(release: str, local: bool) -> None:
         sys.exit(deaths.ANOTHER_RELEASE)
     if not local and "SLURM_NODEID" not in os.environ:
         sys.exit(deaths.NO_SLURM_VARIABLES)
-    # So that the command's `python` is this one.
+    # The command's `python` must be this one.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 
 
@@ -32,8 +32,8 @@ def main() -> None:
 
         hook.begin(values["imports"])
     if release := values.get("release"):
-        _settle_in(release, local="local" in flags)
-    if "merged" in flags:  # they end in one file, and only one stream keeps them in order
+        _check_python(release, local="local" in flags)
+    if "merged" in flags:  # Both streams go to one file, and only a single stream keeps their lines in order.
         os.dup2(1, 2)
     from pathlib import Path
 
@@ -44,11 +44,12 @@ def main() -> None:
     from daskslurm.rundir.paths import RunDirectory
     from daskslurm.slurm import task
 
-    run, own = RunDirectory(Path(directory)), task.local_task() if "local" in flags else task.read_task()
+    run = RunDirectory(Path(directory))
+    own = task.local_task() if "local" in flags else task.read_task()
     try:
         result = uptime.run(under_launcher(run, own, float(timeout)))
         status = result.status
-        if result.outcome:  # the launcher, which passed standard error on, is dead
+        if result.outcome:  # The launcher, which forwarded standard error, is dead.
             os.dup2(1, 2)
             conclusion.conclude(run, result.outcome)
     except DaskSlurmError as error:
@@ -57,7 +58,7 @@ def main() -> None:
             conclusion.in_place_of_head(run, own.node, error)
         job_log.write(f"{own.node}: {error}")
     job_log.flush()
-    os._exit(status)  # tearing the interpreter down would only keep the node longer
+    os._exit(status)  # Tearing the interpreter down would only hold the node longer.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A node's own log. Dask's processes write to pipes, so that a stalled or full disk neither stops nor fails them."""
+"""Dask's processes write a node's log through pipes, so that a stalled or full disk neither stops nor fails them."""
 
 import os
 import threading
@@ -10,7 +10,7 @@ from daskslurm.process.writer import Pipe, Writer, write_all
 from daskslurm.report import tails
 from daskslurm.rundir import log_format, paths
 
-# A task that prints faster than the disk takes it waits. It goes on, and lines are lost, if the disk stands still.
+# A task that prints faster than the disk takes it waits. If the disk stalls, it goes on and lines are lost.
 _STALLED_AFTER = 5.0
 
 
@@ -25,7 +25,8 @@ class NodeLog:
         self._writer = Writer()
         self._recent = b""
         self._lock = threading.Lock()
-        self._unfinished: bool | None = None  # if the last line has no end yet: whether it is a printed one
+        # It says whether an unfinished last line was a printed one, and is None after a whole line.
+        self._unfinished: bool | None = None
         self._output = Pipe(lambda data: self._add(data, printed=True), self._wait_for_room)
         self._errors = Pipe(lambda data: self._add(data, printed=False), self._wait_for_room)
         self.printed, self.logged = self._output.write_end, self._errors.write_end
@@ -38,7 +39,12 @@ class NodeLog:
             return
         mark = log_format.printed_mark() if printed else b""
         with self._lock:
-            opening = mark if self._unfinished is None else b"" if self._unfinished is printed else b"\n" + mark
+            if self._unfinished is None:
+                opening = mark
+            elif self._unfinished == printed:
+                opening = b""
+            else:
+                opening = b"\n" + mark
             self._unfinished = None if data.endswith(b"\n") else printed
             marked = opening + data[:-1].replace(b"\n", b"\n" + mark) + data[-1:]
             self._recent = (self._recent + marked)[-tails.MOST_BYTES :]
@@ -56,13 +62,13 @@ class NodeLog:
             self.disk_refused = True
 
     def note(self, message: str) -> None:
-        """In the format of Dask's lines beside it."""
+        """Add a line in the format of Dask's own."""
         self._errors.append(log_format.line(message))
 
     def tail(self) -> tuple[str, ...]:
         self._drain()
         return tails.of_bytes(self._recent)
 
-    async def flushed(self, deadline: float) -> bool:
+    async def flushed(self, timeout: float) -> bool:
         self._drain()
-        return await self._writer.flushed(deadline)
+        return await self._writer.flushed(timeout)

@@ -1,1 +1,1 @@
-"""The owner's key, and the exchange by which two ends prove that they hold it."""
+"""Two processes prove to each other that they hold the owner's key."""

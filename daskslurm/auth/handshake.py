@@ -1,4 +1,4 @@
-"""A mutual challenge over any byte stream.
+"""The handshake is a mutual challenge over any byte stream.
 
     caller   -> MAGIC, VERSION, nonce
     listener -> MAGIC, VERSION, nonce
@@ -17,14 +17,14 @@ MAGIC = b"DASKSLURM"
 VERSION = b"\x01"
 NONCE_SIZE = PROOF_SIZE = 32
 OPENING_SIZE = len(MAGIC + VERSION) + NONCE_SIZE
-DEADLINE = 30.0
+TIMEOUT = 30.0
 
 Read = Callable[[int], Awaitable[bytes]]
 Write = Callable[[bytes], Awaitable[None]]
 
 
-class Refused(Exception):
-    """The other end is not who it must be. Trying again will not help."""
+class AuthenticationError(Exception):
+    """The other end failed to authenticate. Trying again will not help."""
 
 
 def _proof(key: bytes, role: bytes, caller_nonce: bytes, listener_nonce: bytes, address: str) -> bytes:
@@ -33,32 +33,32 @@ def _proof(key: bytes, role: bytes, caller_nonce: bytes, listener_nonce: bytes, 
 
 def _nonce_of(opening: bytes) -> bytes:
     if len(opening) != OPENING_SIZE or not opening.startswith(MAGIC):
-        raise Refused("it does not speak daskslurm's handshake")
+        raise AuthenticationError("it does not speak daskslurm's handshake")
     if not opening.startswith(MAGIC + VERSION):
-        raise Refused("it speaks another version of daskslurm's handshake")
+        raise AuthenticationError("it speaks another version of daskslurm's handshake")
     return opening[-NONCE_SIZE:]
 
 
-async def call(read: Read, write: Write, key: bytes, address: str, deadline: float = DEADLINE) -> None:
+async def call(read: Read, write: Write, key: bytes, address: str, timeout: float = TIMEOUT) -> None:
     """Prove ourselves to the listener at `address`, and have it prove itself."""
-    async with asyncio.timeout(deadline):
+    async with asyncio.timeout(timeout):
         ours = secrets.token_bytes(NONCE_SIZE)
         await write(MAGIC + VERSION + ours)
         theirs = _nonce_of(await read(OPENING_SIZE))
         await write(_proof(key, b"C", ours, theirs, address))
         if not hmac.compare_digest(await read(PROOF_SIZE), _proof(key, b"L", ours, theirs, address)):
-            raise Refused("it holds another key, or listens on another address")
+            raise AuthenticationError("it holds another key, or listens on another address")
 
 
-async def answer(read: Read, write: Write, key: bytes, address: str, deadline: float = DEADLINE) -> None:
+async def answer(read: Read, write: Write, key: bytes, address: str, timeout: float = TIMEOUT) -> None:
     """Have a caller prove itself to us, the listener at `address`, and prove ourselves."""
-    async with asyncio.timeout(deadline):
+    async with asyncio.timeout(timeout):
         opening = await read(OPENING_SIZE)
         ours = secrets.token_bytes(NONCE_SIZE)
-        if opening.startswith(MAGIC):  # a caller of another version learns ours, and can say so
+        if opening.startswith(MAGIC):  # A caller of another version learns ours, and can say so.
             await write(MAGIC + VERSION + ours)
         theirs = _nonce_of(opening)
         if not hmac.compare_digest(await read(PROOF_SIZE), _proof(key, b"C", theirs, ours, address)):
             await write(bytes(PROOF_SIZE))
-            raise Refused("it holds another key, or called another address")
+            raise AuthenticationError("it holds another key, or called another address")
         await write(_proof(key, b"L", theirs, ours, address))

@@ -1,4 +1,4 @@
-"""The owner's key: made on first use, and read only while it is private."""
+"""The owner's key is made on first use, and read only while it is private."""
 
 import os
 import re
@@ -23,7 +23,8 @@ def read_key(home: Path) -> bytes:
     shown = text.path(path)
     try:
         with path.open("rb") as file:
-            status, content = os.fstat(file.fileno()), file.read(200)
+            status = os.fstat(file.fileno())
+            content = file.read(200)
         directory = path.parent.stat()
     except OSError as error:
         fix = "run as the account that started the cluster, with the same DASKSLURM_HOME as its job"

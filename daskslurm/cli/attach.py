@@ -11,7 +11,7 @@ from daskslurm.cli import output
 from daskslurm.errors import DaskSlurmError, UsageError
 
 if TYPE_CHECKING:
-    from daskslurm.slurm.job import Job
+    from daskslurm.slurm.job import SlurmJob
 
 _MOST_PANES = 16
 _SMALLEST_PANE = (38, 7)  # columns, rows
@@ -61,13 +61,13 @@ def command(job: str | None, wanted: str | None, no_sync: bool) -> None:
         output.say(f"this is no terminal; from one, run `tmux attach -t {name}`")
 
 
-def _shell(job: "Job", node: str) -> list[str]:
+def _shell(job: "SlurmJob", node: str) -> list[str]:
     from daskslurm.slurm import step
 
     ours = [
         f"{variable}={value}"
         for variable, value in step.variables(job).items()
-        if variable == "PATH" or (variable.startswith("SLURM_") and variable != "SLURM_JWT")  # that is a secret
+        if variable == "PATH" or (variable.startswith("SLURM_") and variable != "SLURM_JWT")  # That is a secret.
     ]
     # An interactive shell ignores TERM, and would hold the nodes of an ended job until Slurm's KILL.
     shell = ["timeout", "--foreground", "--kill-after=0.5", "0", os.environ.get("SHELL") or "/bin/sh"]
@@ -92,7 +92,7 @@ def _tmux(*words: str, check: bool = True) -> str:
 
 def _create(session: str, shells: dict[str, list[str]]) -> None:
     columns, rows = shutil.get_terminal_size((160, 48))
-    across = max(1, min(columns // _SMALLEST_PANE[0], rows // _SMALLEST_PANE[1]))  # tmux tiles in a square
+    across = max(1, min(columns // _SMALLEST_PANE[0], rows // _SMALLEST_PANE[1]))  # tmux tiles in a square.
     per_window, nodes = min(across**2, _MOST_PANES), list(shells)
     for start in range(0, len(nodes), per_window):
         group = nodes[start : start + per_window]
@@ -100,7 +100,7 @@ def _create(session: str, shells: dict[str, list[str]]) -> None:
         opener = [*(["new-window", "-t", f"={session}:"] if start else opener), "-d", "-n", text.hosts(group)]
         for node in group:
             window, pane = _tmux(*opener, "-P", "-F", "#{window_id} #{pane_id}", "--", *shells[node]).split()
-            _tmux("set-option", "-p", "-t", pane, "@node", node)  # a shell's prompt would overwrite a title
+            _tmux("set-option", "-p", "-t", pane, "@node", node)  # A shell's prompt would overwrite a title.
             _tmux("select-layout", "-t", window, "tiled")
             opener = ["split-window", "-t", window]
         looks = {"pane-border-status": "top", "pane-border-format": " #{@node} ", "remain-on-exit": "off"}

@@ -6,7 +6,7 @@ from daskslurm import text
 from daskslurm.cli import flags, output
 
 if TYPE_CHECKING:
-    from daskslurm.slurm.job import Job
+    from daskslurm.slurm.job import SlurmJob
 
 _MOST_STEPS = 16  # at once
 # Output travels as short labelled lines of base64, which srun neither splits nor mixes. The status comes last.
@@ -48,15 +48,15 @@ def command(words: tuple[str, ...]) -> int:
     return max(Status.UNAVAILABLE if code is None else code for code in statuses.values())
 
 
-def _run_in(job: "Job", argv: list[str]) -> dict[str, tuple[str, int | None]]:
-    """Each node's output and status."""
+def _run_in(job: "SlurmJob", argv: list[str]) -> dict[str, tuple[str, int | None]]:
+    """Return each node's output and exit status."""
     import base64
     import shlex
     import subprocess
 
     from daskslurm.slurm import step
 
-    script = f"set -- {shlex.join(argv)}; {_WRAPPER}"  # as one word: to srun, a lone colon starts another step
+    script = f"set -- {shlex.join(argv)}; {_WRAPPER}"  # It is one word, since srun takes a lone colon for another step.
     options = ["--job-name=daskslurm-exec", "--immediate=60"]
     srun = step.on_every_node(job, ["sh", "-c", script], options, overlap=True)
     done = subprocess.run(srun, env=step.variables(job), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)

@@ -50,7 +50,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def job_and_command(words: tuple[str, ...], verb: str, is_name: Callable[[str], bool]) -> tuple[str | None, list[str]]:
-    """From `[JOB] -- COMMAND...`, of which click has dropped a `--` that came first."""
+    """Split `[JOB] -- COMMAND...`, of which click has dropped a `--` that came first."""
     from daskslurm.jobs import lookup
 
     first = words[0] if words else ""

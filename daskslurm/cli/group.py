@@ -6,7 +6,7 @@ import click
 
 from daskslurm import __version__, text
 
-VERBS = ("up", "submit", "status", "scale", "logs", "down", "run", "exec", "attach", "doctor")
+VERBS = ("up", "submit", "status", "top", "report", "scale", "logs", "down", "run", "exec", "attach", "doctor")
 
 
 class _Verbs(click.Group):

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from daskslurm import polling
 from daskslurm.cli import output
 from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir import store
@@ -18,7 +19,7 @@ class JobLog:
         self._path: Path | None = None
         self._offset = 0
         self._stale: tuple[int, float] | None = None
-        self._pauses, self._next_question = store.pauses(1, 60), 0.0
+        self._pauses, self._next_question = polling.pauses(1, 60), 0.0
         self.locate()
         # The file may hold an earlier job's output, unless this one is so quick that it has already begun.
         if self._path and self._path.is_file() and (before := self._path.stat()).st_mtime < self._submitted:
@@ -40,7 +41,7 @@ class JobLog:
             now = os.fstat(file.fileno())
             if (now.st_size, now.st_mtime) == self._stale:
                 return
-            if now.st_size < self._offset:  # a requeue began it anew
+            if now.st_size < self._offset:  # A requeue has begun it anew.
                 self._offset = 0
             file.seek(self._offset)
             while chunk := file.read(2**20):

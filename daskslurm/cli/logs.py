@@ -46,14 +46,10 @@ def command(job: str | None, wanted: str | None, follow: bool, level: str | None
         hosts = {*request.nodes, *(name.partition("@")[0] for name in logged)}
         if strangers := nodes - hosts - logged:
             raise UsageError(f"job {request.job} has no node {text.hosts(strangers)}", f"it has {text.hosts(hosts)}")
-    if request and printed and not request.marks_printed:
-        raise DaskSlurmError(
-            f"the release that ran job {request.job} did not mark what tasks printed", "drop --printed"
-        )
     readers: dict[Path, _Reader] = {}
-    for now in waiting.follow(found):
-        last = not (follow and now.live)
-        for node, path in (now.run.all_logs() if now.run else {}).items():
+    for current in waiting.follow(found):
+        last = not (follow and current.live)
+        for node, path in (current.run.all_logs() if current.run else {}).items():
             if path not in readers and (not nodes or nodes & {node, node.partition("@")[0]}):
                 readers[path] = _Reader(node, path, level, printed)
         for _, line in heapq.merge(*(reader.new_lines(last) for reader in readers.values()), key=lambda pair: pair[0]):
@@ -74,7 +70,7 @@ class _Reader:
         self._stamp = ""
 
     def new_lines(self, unfinished_too: bool) -> Iterator[tuple[str, str]]:
-        """A line with no time of its own, such as a traceback's, stays with the one above it."""
+        """Yield each new line with its time. One with no time of its own, as in a traceback, gets that of the last."""
         with self._path.open("rb") as file:
             file.seek(self._offset)
             content = file.read()

@@ -35,4 +35,4 @@ def main() -> NoReturn:
         status = Status.INTERRUPTED
     except BrokenPipeError:
         status = 141  # as a program that dies of SIGPIPE
-    os._exit(status or 0)  # tearing the interpreter down would only keep the nodes longer
+    os._exit(status or 0)  # Tearing the interpreter down would only keep the nodes longer.

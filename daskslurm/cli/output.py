@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import click
 
+from daskslurm import text
+
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
-        for row in (headers, *rows):
-            click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        click.echo("\n".join(text.table([headers, *rows])))
         return
     from rich.console import Console
     from rich.table import Column, Table

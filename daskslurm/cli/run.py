@@ -22,8 +22,8 @@ def command(words: tuple[str, ...], timeout: str) -> NoReturn:
 
     from daskslurm.errors import DaskSlurmError, Status
     from daskslurm.head.command import check
-    from daskslurm.jobs import lookup, waiting
-    from daskslurm.process import environment
+    from daskslurm.jobs import control, lookup, waiting
+    from daskslurm.process import environment, program
     from daskslurm.report import dashboard
     from daskslurm.rundir import paths
     from daskslurm.settings import kinds
@@ -33,10 +33,13 @@ def command(words: tuple[str, ...], timeout: str) -> NoReturn:
     check(argv, None)
     found = lookup.find(job)
     with output.progress(f"job {found.job.id}") as show:
-        now, ready = waiting.until_ready(found, seconds, show)
-    assert now.run
-    environ = environment.for_client(ready.address, dashboard.link_to_print(ready))
-    environ |= {paths.HOME_VARIABLE: str(paths.home()), paths.ENDING_VARIABLE: str(now.run.ending_flag)}
+        current, ready = waiting.until_ready(found, seconds, show)
+    assert current.run
+    link = dashboard.link(ready, dashboard.template() or ready.link_template)
+    environ = environment.for_client(ready.address, link, program.client_name(argv, os.getcwd()))
+    environ |= {paths.HOME_VARIABLE: str(paths.home()), paths.ENDING_VARIABLE: str(current.run.ending_flag)}
+    if hold := control.hold(current.run)[1]:  # The command keeps the cluster up, should its owner end first.
+        hold.set_inheritable(True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -2,7 +2,7 @@ import click
 
 from daskslurm.cli import output
 
-_READY_DEADLINE = 600.0
+_READY_TIMEOUT = 600.0
 
 
 @click.command("scale")
@@ -48,11 +48,11 @@ def command(
         group = named or group
     found = lookup.find(job)
     with output.progress(f"job {found.job.id}") as show:
-        run = waiting.until_ready(found, _READY_DEADLINE, show)[0].run
+        run = waiting.until_ready(found, _READY_TIMEOUT, show)[0].run
     assert run
     if adapt is not None and idle is None:
         idle = scaling.cluster_settings(run).idle_after
-    row, note = scaling.ask_for(run, Size(least, most, workers is not None, idle), group)
+    row, note = scaling.send_request(run, Size(least, most, workers is not None, idle), group)
     output.say(f"group {row.name} is to have {scaling.in_words(row.size)}; it has {text.count(row.nodes, 'node')}")
     if note:
         output.say(f"note: {note}")

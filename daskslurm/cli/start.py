@@ -30,7 +30,7 @@ _OUTSIDE_FIX = (
 )
 
 
-# Makes the run directory, in the records of that Slurm cluster.
+# An opener makes the run directory, in the records of that Slurm cluster.
 Opener = Callable[[str, Request], RunDirectory]
 
 
@@ -42,7 +42,7 @@ class Result:
 
 
 def start(settings: Settings, argv: Sequence[str], purpose: Purpose = Purpose.UP) -> Result:
-    if purpose is not Purpose.UP:  # `doctor` examines this allocation's nodes, as workers
+    if purpose is not Purpose.UP:  # `doctor` examines this allocation's nodes, as workers.
         workers = settings.workers_per_node or None
         settings = dataclasses.replace(settings, scheduler="job", adapt=(), workers_per_node=workers)
     try:
@@ -60,15 +60,15 @@ def join(joining: Joining) -> Result:
 
 
 def in_background(
-    settings: Settings, notebook_memory: dict[str, int], announce: Callable[[RunDirectory], None]
+    settings: Settings, argv: Sequence[str], notebook_memory: dict[str, int], announce: Callable[[RunDirectory], None]
 ) -> Result:
-    """For `Cluster`, which has seen to the name. The notebook may be a step that holds some of the job."""
+    """Start a cluster whose name the caller has claimed. A notebook may be a step of the same job."""
 
     def open_run(cluster: str, request: Request) -> RunDirectory:
         announce(run := _new_run(cluster, request))
         return run
 
-    request = dataclasses.replace(_request(settings, (), Purpose.UP), notebook_memory=notebook_memory)
+    request = dataclasses.replace(_request(settings, argv, Purpose.UP), notebook_memory=notebook_memory)
     if settings.outside_slurm:
         return _launch_here(request, settings, open_run)
     commands.require("srun")
@@ -78,9 +78,9 @@ def in_background(
 def _request(settings: Settings, argv: Sequence[str], purpose: Purpose, group: str = "") -> Request:
     request = Request("", (), codec.plain(settings), tuple(argv), purpose, time.time(), directory=os.getcwd())
     request = dataclasses.replace(
-        request, group=group or groups.of_first_job(settings), scaling=scaling.from_the_start(settings)
+        request, group=group or groups.of_first_job(settings), scaling=scaling.initial_requests(settings)
     )
-    return dataclasses.replace(request, link_template=dashboard.template(settings), marks_printed=True)
+    return dataclasses.replace(request, link_template=dashboard.template(settings))
 
 
 def _in_this_job(request: Request) -> Request:
@@ -100,12 +100,12 @@ def _start(request: Request, settings: Settings) -> Result:
     if where is Place.OUTSIDE:
         fix = f"use `daskslurm submit --join {request.joins.job}`, or `daskslurm scale`" if request.joins else ""
         raise UsageError("this is not a Slurm allocation", fix or _OUTSIDE_FIX)
-    if where is Place.MUTED:  # the first task, which has the terminal, starts an agent here
+    if where is Place.OTHER_PTY_TASK:  # The first task, which has the terminal, starts an agent here.
         return Result()
     request = _in_this_job(request)
     alone_without_srun = where is Place.TERMINAL and len(task.step_nodes()) == 1 and not commands.available("srun")
     if where is Place.TASK or alone_without_srun:
-        return _be_task(request, settings)
+        return _run_as_task(request, settings)
     if not commands.available("srun"):
         fix = "start one task per node from outside, as `srun daskslurm up`, without --pty"
         raise UsageError("srun is not on PATH, so the other nodes cannot be started from here", fix)
@@ -165,11 +165,14 @@ def _launch_here(request: Request, settings: Settings, open_run: Opener) -> Resu
     )
     _check(request, settings)
     run = open_run(paths.LOCAL, request)
-    return _launch(run, request, settings, program.agent(run, settings), dict(os.environ))
+    run.job.mark_end(False)
+    result = _launch(run, request, settings, program.agent(run, settings), dict(os.environ))
+    run.job.mark_end(True)
+    return result
 
 
 def _launch_step(request: Request, settings: Settings, open_run: Opener, overlap: bool) -> Result:
-    held = job.running(request.job, commands.PATIENCE, lambda: job_log.say("waiting for Slurm's controller"))
+    held = job.running(request.job, commands.CONTROLLER_TIMEOUT, lambda: job_log.say("waiting for Slurm's controller"))
     if not held.shares:
         fix = "start one task per node yourself, as `srun daskslurm up`"
         raise DaskSlurmError(f"scontrol does not list the nodes of job {held.id}", fix)
@@ -191,34 +194,34 @@ def _unused_nodes(used: Sequence[str]) -> tuple[str, ...]:
     return (f"this step has {len(used)} of the job's nodes, and leaves {text.hosts(unused)} unused; {fix}",)
 
 
-def _be_task(request: Request, settings: Settings) -> Result:
+def _run_as_task(request: Request, settings: Settings) -> Result:
     if settings.caches_imports:
         from daskslurm.imports import hook
 
         hook.begin(str(paths.import_cache()))
-    from daskslurm.agent.task import follow, lead
+    from daskslurm.agent.task import run_agent, run_head_and_agent
 
     if settings.python:
         fix = f"leave srun out, or run `srun {settings.python} -m daskslurm up` without --python"
         raise UsageError("--python cannot be used in a task of srun", fix)
     own = task.read_task()
-    if own.local_id:  # the node's first task takes all of it, and warns if it cannot
+    if own.local_id:  # The node's first task takes all of it, and warns if it cannot.
         return Result()
     cluster = task.cluster_name() or "slurm"
     directory = JobDirectory.of(cluster, request.job)
-    directory.create()  # if that fails it does so on all nodes at once, and none waits for a head
+    directory.create()  # If that fails, it does so on all nodes at once, and none waits for a head.
     if own.node_id:
-        result = uptime.run(follow(lambda: directory.announced(task.step_name()), own, settings.start_timeout))
-        return Result(result.status, directory.announced(task.step_name()), result.outcome)
+        result = uptime.run(run_agent(lambda: directory.run_of_step(task.step_name()), own, settings.start_timeout))
+        return Result(result.status, directory.run_of_step(task.step_name()), result.outcome)
     names = tuple(task.step_nodes())
     request = dataclasses.replace(request, nodes=names, job_end=task.end_time(), job_cpus=task.job_cpus())
     request = dataclasses.replace(request, warnings=_unused_nodes(names))
     run = _new_run(cluster, request)
-    directory.announce(task.step_name(), run)
+    directory.set_run_of_step(task.step_name(), run)
     try:
         _check(request, settings)
         naming.claim(_name(request), lambda: directory, own=directory)
-        result = uptime.run(lead(run, request, own))
+        result = uptime.run(run_head_and_agent(run, request, own))
     except DaskSlurmError as error:
         return Result(error.status, run, conclusion.in_place_of_head(run, own.node, error))
     return Result(result.status, run, result.outcome)

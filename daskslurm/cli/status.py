@@ -6,12 +6,14 @@ import click
 
 from daskslurm import text
 from daskslurm.cli import output
+from daskslurm.errors import Status as Exit
 
 if TYPE_CHECKING:
-    from daskslurm.jobs.lookup import JobStatus
+    from daskslurm.jobs.status import ClusterStatus
     from daskslurm.rundir.records import JobRow
 
 _MOST_ENDED = 5
+_CUT_SHORT = {Exit.TIME_LIMIT: "timed out", Exit.CANCELLED: "cancelled", Exit.INTERRUPTED: "interrupted"}
 
 
 @click.command("status")
@@ -33,9 +35,10 @@ def command(job: str | None, as_json: bool) -> None:
         else:
             _show_one(found)
         return
-    known = lookup.everything()
-    live = [one for one in known if one.live]
-    listed = live + [one for one in known if not one.live][: None if as_json else _MOST_ENDED]
+    lookup.prune()
+    known = lookup.known_clusters(None) if as_json else lookup.known_clusters()
+    live = [one for one in known if one.may_be_live]
+    listed = live + [one for one in known if not one.may_be_live][: None if as_json else _MOST_ENDED]
     rows = [_describe(one) for one in listed]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
@@ -50,21 +53,22 @@ def command(job: str | None, as_json: bool) -> None:
         click.echo("You have no clusters. `daskslurm submit` starts one.")
 
 
-def _describe(found: "JobStatus") -> dict[str, Any]:
-    from daskslurm.jobs import control, lookup, scaling, waiting
+def _describe(found: "ClusterStatus") -> dict[str, Any]:
+    from daskslurm.jobs import control, scaling, waiting
+    from daskslurm.jobs.status import State
     from daskslurm.protocol.hellos import Load, Status
     from daskslurm.report import dashboard
     from daskslurm.rundir.records import Jobs, JobState, Progress
     from daskslurm.rundir.store import Unreadable
 
     run, ready, entry, outcome = found.run, found.ready, found.entry, found.outcome
-    state, problem = found.state, found.problem
+    state, problem = str(found.state), found.problem
     progress = submission = answer = detail = name = usage = None
     jobs: tuple[JobRow, ...] = ()
     try:
         detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
         progress, submission = run.read(Progress) if run else None, found.submission
-        if run and state == lookup.RUNNING and not (answer := control.ask(run, Status)):
+        if run and state == State.RUNNING and not (answer := control.ask(run, Status)):
             state = "unreachable"
         name = (found.stored_settings() or {}).get("name")
         usage = answer.usage if answer else (run.read_summary() or {}).get("usage") if run and outcome else None
@@ -80,7 +84,7 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
     nodes = progress.nodes if progress else (entry.nodes or None) if entry else None
     if answer and answer.groups:
         nodes = sum(job.nodes for job in jobs if job.state in (JobState.RUNNING, JobState.DRAINING))
-    running = entry and entry.end and found.live and found.state != lookup.PENDING
+    running = entry and entry.end and found.live and found.state != State.PENDING
     return {
         "job": found.job.id,
         "cluster": None if found.job.is_local else found.job.cluster,
@@ -94,7 +98,9 @@ def _describe(found: "JobStatus") -> dict[str, Any]:
         "transport": ready.transport if ready else None,
         "scheduler_address": ready.address if ready else None,
         "scheduler_file": ready.scheduler_file if ready else None,
-        "dashboard_link": dashboard.link_to_print(ready) if ready else None,
+        "dashboard_link": dashboard.link_for_owner(ready, dashboard.template() or ready.link_template)
+        if ready
+        else None,
         "memory_used": load.memory_used,
         "memory_limit": load.memory_limit,
         "restarts": answer.restarts if answer else sum(causes.values()) if causes is not None else None,
@@ -141,11 +147,12 @@ def _show_jobs(one: dict[str, Any]) -> None:
 
 def _row(one: dict[str, Any]) -> list[str]:
     left = None if one["seconds_left"] is None else text.duration(one["seconds_left"])
-    cells = (one["job"], one["state"], one["nodes"], one["workers"], one["mode"], left)
+    state = _CUT_SHORT.get(one["exit_status"], "ended") if one["state"] == "ended" else one["state"]
+    cells = (one["job"], state, one["nodes"], one["workers"], one["mode"], left)
     return ["-" if cell is None else str(cell) for cell in cells]
 
 
-def _show_one(found: "JobStatus") -> None:
+def _show_one(found: "ClusterStatus") -> None:
     from daskslurm.report import dashboard
     from daskslurm.report.ready import directions
     from daskslurm.report.usage import usage_rows

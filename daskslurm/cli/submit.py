@@ -1,6 +1,5 @@
 import dataclasses
 import math
-import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,11 +7,11 @@ import click
 from daskslurm.cli import flags, output
 
 if TYPE_CHECKING:
-    from daskslurm.jobs.lookup import JobStatus
+    from daskslurm.jobs.status import ClusterStatus
     from daskslurm.rundir.paths import JobDirectory
     from daskslurm.settings.options import Settings
 
-_RELEASE_DEADLINE = 60.0
+_RELEASE_TIMEOUT = 60.0
 
 
 @click.command("submit", context_settings=flags.TAKES_COMMAND)
@@ -30,10 +29,10 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
     Example:
       daskslurm submit -N 4 -t 1:00:00 --exclusive -- python job.py
     """
-    from daskslurm.batch.script import directives
     from daskslurm.jobs import lookup, membership, submission, waiting
     from daskslurm.settings.resolve import resolve
     from daskslurm.slurm import commands, job
+    from daskslurm.slurm.script import directives
 
     given = flags.given(values)
     settings = resolve(given)
@@ -43,7 +42,7 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
             raise waiting.why_gone(cluster)
         settings = dataclasses.replace(settings, name=None)
     elif settings.scheduler == "here":
-        return _stay_here(settings, argv, detach or only_print)
+        return _run_scheduler_here(settings, argv, detach, only_print)
     if only_print:
         click.echo(submission.script(given, settings, argv, to_keep=True), nl=False)
         return 0
@@ -52,6 +51,8 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
     except commands.Rejected as refusal:
         click.echo(refusal.cause, err=True)
         return refusal.status
+    if settings.join:
+        membership.announce(submitted.job, settings.join, given)
     if detach:
         click.echo(lookup.shown_id(submitted.job))
         return 0
@@ -61,19 +62,19 @@ def command(argv: tuple[str, ...], detach: bool, only_print: bool, **values: Any
         appends = "--open-mode=append" in directives(settings)
         if settings.join:
             return _until_joined(submitted)
-        return _stream(submitted, appends) if argv or settings.dry_run else _greet(submitted)
+        return _stream(submitted, appends) if argv or settings.dry_run else _until_ready(submitted)
     except KeyboardInterrupt:
         job.cancel(submitted.job.full_id)
         output.say(f"cancelled job {submitted.job.id}")
         raise
     except commands.NoAnswer as error:
-        raise waiting.give_up_on(submitted.job, error) from None
+        raise waiting.cancel_untracked(submitted.job, error) from None
 
 
-def _submit(given: dict[str, Any], settings: "Settings", argv: tuple[str, ...]) -> "JobStatus":
+def _submit(given: dict[str, Any], settings: "Settings", argv: tuple[str, ...]) -> "ClusterStatus":
     from daskslurm.jobs import naming, submission
 
-    submitted: list[JobStatus] = []
+    submitted: list[ClusterStatus] = []
 
     def submit() -> "JobDirectory":
         submitted.append(submission.submit(given, settings, argv))
@@ -83,65 +84,88 @@ def _submit(given: dict[str, Any], settings: "Settings", argv: tuple[str, ...]) 
     return submitted[0]
 
 
-def _stay_here(settings: "Settings", argv: tuple[str, ...], wants_a_job: bool) -> int:
+def _run_scheduler_here(settings: "Settings", argv: tuple[str, ...], detach: bool, only_print: bool) -> int:
     from daskslurm.cli import start, up
     from daskslurm.errors import UsageError
 
-    if wants_a_job:
-        cause = "with --scheduler here there is no first job to print or to detach from"
-        raise UsageError(cause, "run this in tmux, or use --workers-per-node 0 for a small first job")
+    if only_print:
+        cause = "with --scheduler here there is no first job to print"
+        raise UsageError(cause, "use --workers-per-node 0 for a small first job")
+    if detach and not settings.dry_run:
+        return _detach_here(settings, argv)
     return up.conclude(start.start(settings, argv), settings.dry_run)
 
 
-def _until_joined(submitted: "JobStatus") -> int:
-    from daskslurm.jobs import lookup, waiting
+def _detach_here(settings: "Settings", argv: tuple[str, ...]) -> int:
+    from daskslurm import text
+    from daskslurm.client.background_launcher import BackgroundLauncher
+    from daskslurm.head.command import check
+    from daskslurm.jobs import naming
 
-    with output.progress(f"job {submitted.job.id}") as show:
-        for now in waiting.follow(submitted):
-            if not now.live:
-                raise waiting.why_gone(now)
-            if now.state == lookup.RUNNING:
-                break
-            show(waiting.describe(now))
-    output.say(f"job {now.job.id} has joined the cluster of job {now.part_of}")
+    def start() -> "JobDirectory":
+        launcher = BackgroundLauncher(settings, None, argv)
+        launcher.detach()
+        output.say(f"the cluster runs on this host; its log is {text.path(launcher.run.launcher_output)}")
+        click.echo(launcher.run.job.id)
+        return launcher.run.job
+
+    if argv:
+        check(argv, settings.env.get("PATH"))
+    naming.claim(settings.name, start)
     return 0
 
 
-def _greet(submitted: "JobStatus") -> int:
+def _until_joined(submitted: "ClusterStatus") -> int:
+    from daskslurm.jobs import waiting
+    from daskslurm.jobs.status import State
+
+    with output.progress(f"job {submitted.job.id}") as show:
+        for current in waiting.follow(submitted):
+            if not current.live:
+                raise waiting.why_gone(current)
+            if current.state == State.RUNNING:
+                break
+            show(waiting.describe(current))
+    output.say(f"job {current.job.id} has joined the cluster of job {current.part_of}")
+    return 0
+
+
+def _until_ready(submitted: "ClusterStatus") -> int:
     from daskslurm.jobs import waiting
     from daskslurm.report.ready import ready_lines
     from daskslurm.rundir.records import Progress
 
     # The queue takes as long as it takes; once the job runs, its own start time-out bounds the wait.
     with output.progress(f"job {submitted.job.id}") as show:
-        now, ready = waiting.until_ready(submitted, math.inf, show)
-    assert now.run is not None
-    progress = now.run.read(Progress) or Progress("")
-    for line in ready_lines(ready, progress, now.job.id, serving=True, token=sys.stderr.isatty()):
+        current, ready = waiting.until_ready(submitted, math.inf, show)
+    assert current.run is not None
+    progress = current.run.read(Progress) or Progress("")
+    for line in ready_lines(ready, progress, current.job.id, serving=True):
         output.say(line)
     return 0
 
 
-def _stream(submitted: "JobStatus", appends: bool) -> int:
+def _stream(submitted: "ClusterStatus", appends: bool) -> int:
     from daskslurm.cli.job_log import JobLog
     from daskslurm.errors import Status
-    from daskslurm.jobs import lookup, waiting
+    from daskslurm.jobs import waiting
+    from daskslurm.jobs.status import State
 
     job_id = submitted.job.id
     log = JobLog(submitted.job.full_id, appends)
     statuses = waiting.follow(submitted)
     with output.progress(f"job {job_id}") as show:
-        for now in statuses:
-            if now.state != lookup.PENDING:
+        for current in statuses:
+            if current.state != State.PENDING:
                 break
-            show(waiting.describe(now))
-    log.locate()  # some of a name, such as %N, is known only once the job runs
-    while now.live:
+            show(waiting.describe(current))
+    log.locate()  # Some of a name, such as %N, is known only once the job runs.
+    while current.live:
         log.copy()
-        now = next(statuses)
-    ended = waiting.until_released(submitted.job.full_id, _RELEASE_DEADLINE)
+        current = next(statuses)
+    ended = waiting.until_released(submitted.job.full_id, _RELEASE_TIMEOUT)
     log.finish()
-    if now.outcome:
-        return now.outcome.status
-    output.say(waiting.why_gone(now).cause.partition("; its last line")[0])
+    if current.outcome:
+        return current.outcome.status
+    output.say(waiting.why_gone(current, quote_log=False).cause)
     return (ended.status if ended else 0) or (Status.CANCELLED if ended and ended.state == "CANCELLED" else Status.DIED)

@@ -26,16 +26,16 @@ def command(argv: tuple[str, ...], **values: Any) -> int:
     from daskslurm.settings.resolve import resolve
 
     try:
-        if ordered := membership.as_ordered():
-            return conclude(start.join(ordered))
-    except membership.NotNeeded as why:
+        if joining := membership.from_submitting_cluster():
+            return conclude(start.join(joining))
+    except membership.ClusterEnded as why:
         output.say(str(why))
         return 0
     settings = resolve(given := secret_flags.take(flags.given(values)))
     if not settings.join:
         return conclude(start.start(settings, argv), settings.dry_run)
     membership.check_options(given, argv)
-    return conclude(start.join(membership.as_given(settings.join, given, settings.start_timeout)))
+    return conclude(start.join(membership.from_options(settings.join, given, settings.start_timeout)))
 
 
 def conclude(result: "Result", dry_run: bool = False) -> int:

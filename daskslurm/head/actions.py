@@ -1,13 +1,14 @@
-"""What the head can decide to do. `loop.Head` does it."""
+"""What the head can decide to do. `loop.Head` carries it out."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from daskslurm.head.state import ClusterState, Stage
+from daskslurm.head.state import ClusterState, HeadState, JoinedState, Stage
 from daskslurm.plan.model import Role
 from daskslurm.protocol.hellos import Answer
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.submitter import ToSubmitter
+from daskslurm.rundir.journal import Interval
 from daskslurm.rundir.records import Outcome, Progress, Ready, Record
 
 
@@ -39,13 +40,13 @@ class TellJob(Action):
 
 @dataclass(frozen=True)
 class DropLink(Action):
-    """To a job."""
+    """Close the link to a job that has joined."""
 
     run: str
 
 
 class CallCluster(Action):
-    """From a job that joins. Leads to `ClusterSaid` or `ClusterLost`, within seconds."""
+    """Connect to the cluster that this job joins. `ClusterMessage` or `ClusterLost` follows within seconds."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,14 @@ class TellCluster(Action):
 
 
 @dataclass(frozen=True)
-class AnswerVisitor(Action):
-    visitor: int
+class AnswerRequest(Action):
+    connection: int
     answer: Answer
 
 
 @dataclass(frozen=True)
 class Say(Action):
-    """In the job log."""
+    """Write lines to the job log."""
 
     lines: tuple[str, ...]
 
@@ -71,32 +72,40 @@ class Store(Action):
     record: Record
 
 
+@dataclass(frozen=True)
+class StoreJournal(Action):
+    intervals: tuple[Interval, ...]
+
+
 class Prepare(Action):
-    """Leads to `Prepared`."""
+    """Check the command and the scheduler file's place. `Prepared` follows."""
 
 
 class ListLogs(Action):
-    """Leads to `LogsListed`."""
+    """See which nodes have made a log. `LogsListed` follows."""
 
 
 @dataclass(frozen=True)
 class FindUnmanaged(Action):
-    """Leads to `UnmanagedFound`."""
+    """Ask Slurm whether it manages these nodes' GPUs. `UnmanagedFound` follows."""
 
     nodes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class AskSlurm(Action):
-    """Leads to `SlurmAnswered`, within seconds."""
+    """Ask about the head's own job. `SlurmAnswered` follows within seconds."""
 
-    job: str
     about_sigterm: bool = False
+
+
+class AskAboutCluster(Action):
+    """Ask Slurm about the job of the cluster that this one has joined. `ClusterDescribed` follows within seconds."""
 
 
 @dataclass(frozen=True)
 class Publish(Action):
-    """Leads to `Published`."""
+    """Write the scheduler file and the ready record. `Published` follows."""
 
     ready: Ready
     progress: Progress
@@ -109,7 +118,7 @@ class Withdraw(Action):
 
 @dataclass(frozen=True)
 class SetEnding(Action):
-    """What `daskslurm.ending()` returns."""
+    """Set what `daskslurm.ending()` returns."""
 
     value: bool
     spill: str  # the head's node's, if it has one yet
@@ -117,7 +126,7 @@ class SetEnding(Action):
 
 @dataclass(frozen=True)
 class RunCommand(Action):
-    """Leads to `CommandEnded`."""
+    """Start the user's command. `CommandEnded` follows."""
 
     role: Role
     scheduler: str
@@ -126,19 +135,27 @@ class RunCommand(Action):
 
 
 @dataclass(frozen=True)
+class StartCommandEarly(Action):
+    """Let the command's Python run these import statements, and wait for its `RunCommand`."""
+
+    command: RunCommand
+    statements: str
+
+
+@dataclass(frozen=True)
 class SignalCommand(Action):
-    """Only if it handles the signal."""
+    """Pass a signal on to the command, if it has a handler for it."""
 
     number: int
 
 
 class StopCommand(Action):
-    """Leads to `CommandStopped`, within seconds, even if there is no command."""
+    """Stop the command. `CommandStopped` follows within seconds, even if there is no command."""
 
 
 @dataclass(frozen=True)
 class Finish(Action):
-    """Store the outcome and tell the launcher. Exactly once."""
+    """Store the outcome and tell the launcher. This happens exactly once."""
 
     outcome: Outcome
     summary: dict[str, Any] | None
@@ -146,14 +163,14 @@ class Finish(Action):
 
 
 class Exit(Action):
-    """The last action."""
+    """End the head's loop."""
 
 
 @dataclass
 class Step:
     """The handling of one event: the state, the time, and the actions decided on so far."""
 
-    state: ClusterState
+    state: HeadState
     now: float
     actions: list[Action] = field(default_factory=list)
 
@@ -164,13 +181,29 @@ class Step:
         if lines:
             self.do(Say(lines))
 
+    def warn(self, line: str) -> None:
+        self.say(f"warning: {line}")
+
     def tell_scheduler(self, message: Message) -> None:
-        self.do(TellCluster(message) if self.state.request.joins else Send(self.state.head, message))
+        self.do(Send(self.state.head, message))
 
     def enter(self, stage: Stage, awaited: set[str]) -> None:
-        self.state.stage, self.state.stage_began, self.state.awaited = stage, self.now, awaited
+        self.state.stage = stage
+        self.state.stage_began = self.now
+        self.state.awaited = awaited
 
     def ask_all(self, stage: Stage, message: Message) -> None:
         names = [node.name for node in self.state.members()]
         self.enter(stage, set(names))
         self.actions += [Send(name, message) for name in names]
+
+
+class ClusterStep(Step):
+    state: ClusterState
+
+
+class JoinedStep(Step):
+    state: JoinedState
+
+    def tell_scheduler(self, message: Message) -> None:
+        self.do(TellCluster(message))

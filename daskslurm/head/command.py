@@ -1,4 +1,4 @@
-"""The user's command."""
+"""Checking, running, signalling and stopping the user's command."""
 
 import asyncio
 import os
@@ -12,15 +12,16 @@ from pathlib import Path
 import psutil
 
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import handlers
-from daskslurm.process import uptime
+from daskslurm.head import signal_handlers
+from daskslurm.head.early_command import EarlyCommand
+from daskslurm.polling import poll_async
 from daskslurm.process.background import in_thread, in_time
 from daskslurm.process.child import Child
 
-# Short enough to leave time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
-_TERM_DEADLINE = 5.0
-_LEFTOVER_DEADLINE = 0.5
-_LOOK_DEADLINE = 1.0
+# This leaves time for the clean-up before Slurm's KILL, at sites that wait only 10 s.
+_TERM_TIMEOUT = 5.0
+_LEFTOVER_TIMEOUT = 0.5
+_LOOK_TIMEOUT = 1.0
 
 
 def check(argv: Sequence[str], search_path: str | None) -> None:
@@ -43,7 +44,7 @@ def warnings(argv: Sequence[str]) -> list[str]:
 
 
 def _memory_under(pid: int) -> int:
-    """Libraries and other shared files count once, with the largest process."""
+    """Return the memory of a process and its descendants. Shared files count once, with the largest process."""
     held = []
     with suppress(psutil.Error):
         top = psutil.Process(pid)
@@ -55,26 +56,47 @@ def _memory_under(pid: int) -> int:
 
 
 class Command:
-    def __init__(self, guard: Callable[[int], None]) -> None:
-        self._guard = guard
+    def __init__(self, set_command_group: Callable[[int], None]) -> None:
+        self._set_command_group = set_command_group
         self._starting: asyncio.Task[Child] | None = None
+        self._early: EarlyCommand | None = None
         self._stopped = False
+
+    async def start_early(self, argv: Sequence[str], environ: dict[str, str], statements: str) -> None:
+        """Let the command import its first libraries. If the cluster is ready sooner, it starts in the usual way."""
+        early = await EarlyCommand.start(argv, environ, statements)
+        self._discard_early()
+        self._early = early
+        if self._starting or self._stopped:
+            self._discard_early()
+
+    def _discard_early(self) -> None:
+        if early := self._early:
+            self._early = None
+            early.discard()
+
+    async def _start(self, argv: Sequence[str], environ: dict[str, str]) -> Child:
+        # Its group is named before it runs, so that there is no moment at which our death would leave it behind.
+        if (early := self._early) and early.can_serve(environ):
+            self._early = None
+            self._set_command_group(early.child.pid)
+            early.release(environ)
+            return early.child
+        self._discard_early()
+        return await Child.start(argv, env=environ, preexec_fn=lambda: self._set_command_group(os.getpid()))
 
     async def run(self, argv: Sequence[str], environ: dict[str, str]) -> int:
         if self._stopped:
             return -signal.SIGTERM
-        # It names its own group before it runs, so that there is no moment at which our death would leave it behind.
-        self._starting = asyncio.create_task(
-            Child.start(argv, env=environ, preexec_fn=lambda: self._guard(os.getpid()))
-        )
+        self._starting = asyncio.create_task(self._start(argv, environ))
         try:
             child = await self._starting
         except OSError as error:
-            self._guard(0)
+            self._set_command_group(0)
             cause = f"the command {argv[0]!r} cannot be executed: {error.strerror}"
             status = Status.NOT_FOUND if isinstance(error, FileNotFoundError) else Status.NOT_EXECUTABLE
             raise DaskSlurmError(cause, "check its first line, which must name an interpreter", status) from None
-        with suppress(OSError):  # short of memory, the kernel should spare the agent, which can say why
+        with suppress(OSError):  # Short of memory, the kernel should spare the agent, which can say why.
             Path(f"/proc/{child.pid}/oom_score_adj").write_text("300")
         return await asyncio.shield(child.exited)
 
@@ -84,37 +106,37 @@ class Command:
         return starting.result() if starting and starting.done() and not starting.exception() else None
 
     async def memory(self) -> int:
-        """What its processes hold now, or once it has ended, the most that one of them held."""
+        """Return what its processes hold now, or once it has ended, the most that one of them held."""
         if not (child := self._child):
             return 0
         if child.exited.done():
             return child.peak_memory
-        return await in_time(lambda: _memory_under(child.pid), _LOOK_DEADLINE, 0)
+        return await in_time(lambda: _memory_under(child.pid), _LOOK_TIMEOUT, 0)
 
     async def pass_on(self, number: int) -> None:
         if not (child := self._child) or child.exited.done():
             return
-        for process in await in_thread(lambda: handlers.find(child.pid, number)):
+        for process in await in_thread(lambda: signal_handlers.find(child.pid, number)):
             with suppress(psutil.Error):
                 process.send_signal(number)
 
     async def stop(self) -> bool:
-        """End it and whatever it left running. Returns whether it ignored SIGTERM."""
+        """End the command and whatever it left running. Return whether it ignored SIGTERM."""
         self._stopped = True
+        self._discard_early()
         if not self._starting:
             return False
-        await asyncio.wait([self._starting], timeout=_TERM_DEADLINE)
+        await asyncio.wait([self._starting], timeout=_TERM_TIMEOUT)
         if not self._starting.done() or self._starting.exception():
             return False
         child = self._starting.result()
         cut_short = not child.exited.done()
-        give_up = uptime.now() + (_TERM_DEADLINE if cut_short else _LEFTOVER_DEADLINE)
-        alive = child.signal_group(signal.SIGTERM)
-        # The whole group: a shell dies at once, while the program under it is still saving its work.
-        while alive and uptime.now() < give_up:
-            await asyncio.sleep(0.02)
-            alive = child.signal_group(0)
+        child.signal_group(signal.SIGTERM)
+        # Wait for the whole group: a shell dies at once, while the program under it is still saving its work.
+        async for _ in poll_async(_TERM_TIMEOUT if cut_short else _LEFTOVER_TIMEOUT, longest=0.02):
+            if not (alive := child.signal_group(0)):
+                break
         child.signal_group(signal.SIGKILL)
         await asyncio.wait([child.exited], timeout=1)
-        self._guard(0)
+        self._set_command_group(0)
         return alive and cut_short

@@ -7,7 +7,7 @@ from daskslurm.head.script import Script
 from daskslurm.protocol.hellos import Hello, JobHello
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.submitter import FromSubmitter
-from daskslurm.slurm.job import JobView
+from daskslurm.slurm.job import SlurmJob
 
 
 class Event:
@@ -15,7 +15,7 @@ class Event:
 
 
 class Began(Event):
-    """The first event."""
+    """The head has started. This is the first event."""
 
 
 class Tick(Event):
@@ -48,19 +48,19 @@ class AgentLinked(Event):
 
 
 @dataclass(frozen=True)
-class AgentBeat(Event):
+class AgentHeartbeat(Event):
     node: str
     on_workers_network: bool = False
 
 
 @dataclass(frozen=True)
-class AgentSaid(Event):
+class AgentMessage(Event):
     node: str
     message: Message
 
 
 @dataclass(frozen=True)
-class AgentHungUp(Event):
+class AgentDisconnected(Event):
     node: str
 
 
@@ -70,7 +70,7 @@ class LauncherLinked(Event):
 
 
 @dataclass(frozen=True)
-class LauncherSaid(Event):
+class LauncherMessage(Event):
     message: Message
 
 
@@ -84,18 +84,18 @@ class JobLinked(Event):
 
 
 @dataclass(frozen=True)
-class JobSaid(Event):
+class JobMessage(Event):
     run: str
     message: Message
 
 
 @dataclass(frozen=True)
-class JobHungUp(Event):
+class JobDisconnected(Event):
     run: str
 
 
 @dataclass(frozen=True)
-class ClusterSaid(Event):
+class ClusterMessage(Event):
     message: Message
 
 
@@ -105,14 +105,21 @@ class ClusterLost(Event):
 
 
 @dataclass(frozen=True)
-class SubmitterSaid(Event):
+class SubmitterMessage(Event):
     message: FromSubmitter
 
 
 @dataclass(frozen=True)
-class Visited(Event):
-    visitor: int
+class Requested(Event):
+    connection: int
     hello: Hello
+
+
+@dataclass(frozen=True)
+class HoldEnded(Event):
+    """The connection of a `Hold` has closed."""
+
+    connection: int
 
 
 # The results of actions
@@ -131,7 +138,7 @@ class LogsListed(Event):
 
 @dataclass(frozen=True)
 class UnmanagedFound(Event):
-    """The nodes on which Slurm manages no GPUs."""
+    """Slurm manages no GPUs on these nodes."""
 
     nodes: frozenset[str]
 
@@ -142,9 +149,13 @@ class Published(Event):
 
 @dataclass(frozen=True)
 class SlurmAnswered(Event):
-    job: str
-    view: JobView | None  # None if it cannot be asked, or is busy
+    job: SlurmJob | None  # None if Slurm cannot be asked, or is busy
     about_sigterm: bool = False
+
+
+@dataclass(frozen=True)
+class ClusterDescribed(Event):
+    job: SlurmJob | None  # None if the cluster's head is in no job, or Slurm has not answered
 
 
 @dataclass(frozen=True)

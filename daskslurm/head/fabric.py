@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskslurm import codec, text
+from daskslurm.head.state import ClusterState, HeadState
 from daskslurm.node.counters import CONGESTION, LINK, OPERATION, RETRY, Change
 from daskslurm.protocol.agent import Stopped
-from daskslurm.protocol.member import Left
+from daskslurm.protocol.member import JobStopped
 
 _WORST_FEW = 5
 _WORST_FIRST = (LINK, OPERATION, RETRY, CONGESTION)
@@ -20,7 +21,17 @@ class Fabric:
     record: dict[str, Any]
 
 
-def judge(nodes: list[str], reports: dict[str, Stopped], check: str) -> Fabric:
+def of_cluster(state: HeadState) -> Fabric:
+    """Judge the counters of the head's own nodes, and of the jobs that have joined it."""
+    assert state.plan
+    reports = {node.name: node.stopped for node in state.members() if node.stopped}
+    history = state.autoscale.history if isinstance(state, ClusterState) else []
+    jobs = {job.id: job.left for job in history if job.capacity}
+    alarms_elsewhere = any(left and left.alarms for left in jobs.values())
+    return with_jobs(judge(list(state.plan.nodes), reports, state.settings.fabric_check, alarms_elsewhere), jobs)
+
+
+def judge(nodes: list[str], reports: dict[str, Stopped], check: str, alarms_elsewhere: bool = False) -> Fabric:
     if check == "off":
         return Fabric(["fabric: not checked (--fabric-check off)"], [], [], {"checked": False})
     results = {name: counters for name, report in reports.items() if (counters := report.counters)}
@@ -32,7 +43,7 @@ def judge(nodes: list[str], reports: dict[str, Stopped], check: str) -> Fabric:
     lines = text.few(alarms, _WORST_FEW, " in summary.json")
     compared = sum(result.compared for result in results.values())
     parts = []
-    if checked and not alarms:
+    if checked and not alarms and not alarms_elsewhere:
         parts.append(f"{text.count(compared, 'counter')} on {text.count(len(checked), 'node')} compared, all quiet")
     for note in ("saturated", "reset", "unreadable"):
         if unknown := sum(change.note == note for _, change in changes):
@@ -50,7 +61,7 @@ def judge(nodes: list[str], reports: dict[str, Stopped], check: str) -> Fabric:
     return Fabric([f"fabric: {line}" for line in lines], alarms, sorted({name for name, _ in rises}), record)
 
 
-def with_jobs(own: Fabric, jobs: dict[str, Left | None]) -> Fabric:
+def with_jobs(own: Fabric, jobs: dict[str, JobStopped | None]) -> Fabric:
     """Add what the jobs that have joined found on their nodes. One that was lost has told nothing."""
     if not jobs or "compared" not in own.record:
         return own
@@ -59,7 +70,7 @@ def with_jobs(own: Fabric, jobs: dict[str, Left | None]) -> Fabric:
     changes = [change | {"job": job} for job, record in records.items() for change in record["changes"]]
     compared = sum(record["compared"] for record in records.values())
     lines = text.few(alarms, _WORST_FEW, " in summary.json")
-    if records and not alarms:
+    if records and not alarms and not own.alarms:
         lines.append(
             f"{text.count(compared, 'counter')} in {text.count(len(records), 'further job')} compared, all quiet"
         )

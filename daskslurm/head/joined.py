@@ -1,93 +1,143 @@
-"""The head of a job that joins a cluster. It starts, proves and stops its own nodes, and has no scheduler."""
+"""What only the head of a job that joins does: it reports to the cluster's head, and leaves when it is told to."""
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import verdict
-from daskslurm.head.actions import SetEnding, Step, TellCluster
-from daskslurm.head.state import ClusterState, Stage
-from daskslurm.protocol import member, roles
+from daskslurm.head import endings, events
+from daskslurm.head.actions import AnswerRequest, AskAboutCluster, CallCluster, JoinedStep, SetEnding, TellCluster
+from daskslurm.head.state import JoinedState, Stage
+from daskslurm.protocol import hellos, member, roles
 from daskslurm.protocol.message import Message
 from daskslurm.report import failures
+from daskslurm.slurm.job import SUSPENDED
 
 _USAGE_EVERY = 5.0
-_DISMISSAL_DEADLINE = 3.0  # after a drain has closed the workers
 
 
-def hear(step: Step, message: Message) -> None:
+def on_event(step: JoinedStep, event: events.Event) -> None:
+    state = step.state
+    match event:
+        case events.Began():
+            step.do(CallCluster())
+        case events.Tick() if not state.shutdown.decided:
+            _tick(step)
+        case events.ClusterMessage(message):
+            _on_cluster_message(step, message)
+        case events.ClusterLost(how):
+            _cluster_lost(step, how)
+        case events.ClusterDescribed(job) if job and job.state in SUSPENDED:
+            state.cluster_heard_at, state.cluster_suspended = step.now, True
+        case events.Requested(connection, hello):
+            if isinstance(hello, hellos.Down) and state.stage is Stage.RUNNING:
+                step.do(TellCluster(member.RequestDrain()))
+            elif isinstance(hello, hellos.Down):
+                endings.end(step, Status.OK, hello.reason)
+            answer = hellos.Answer(
+                restarts=state.restarts.total(), lost=dict(state.left_out), stopping=state.shutdown.decided
+            )
+            step.do(AnswerRequest(connection, answer))
+
+
+def _on_cluster_message(step: JoinedStep, message: Message) -> None:
     state = step.state
     state.cluster_heard_at = step.now
+    if state.cluster_suspended:  # The cluster's clock has stood still, and this job's has not.
+        state.cluster_suspended = False
+        send_time_left(step)
     match message:
         case member.Welcome():
             state.welcome, state.token = message, message.token
-            tell_clock(step)
-            state.arrived(Stage.CALLING, state.head)
+            send_time_left(step)
+            state.arrived(Stage.CONNECTING, state.head)
         case roles.Verified(findings, _, outward):
-            state.findings, state.outward = findings, outward
+            state.startup.findings, state.startup.outward = findings, outward
             state.arrived(Stage.PROVING, state.head)
         case member.ClusterEnding(value):
             step.do(SetEnding(value, ""))
         case member.Dismiss(reason, fix):
             state.dismissed = True
             if fix:
-                verdict.blame_head(step, DaskSlurmError(reason, fix))
+                endings.fail_head(step, DaskSlurmError(reason, fix))
             else:
-                verdict.end(step, Status.OK, f"left the cluster: {reason}")
+                endings.end(step, Status.OK, f"left the cluster: {reason}")
 
 
-def lost(step: Step, how: str) -> None:
-    state = step.state
-    if not state.dismissed and state.request.joins:
-        state.cluster_lost = True
-        cause = f"the cluster of job {state.request.joins.job} is lost: {how}"
-        verdict.blame_head(
-            step, DaskSlurmError(cause, f"see `daskslurm status {state.request.joins.job}`", Status.DIED)
-        )
+def _cluster_id(state: JoinedState) -> str:
+    assert state.request.joins
+    return state.request.joins.job
 
 
-def tell_clock(step: Step, must_leave: str = "") -> None:
-    allocation = step.state.allocations[step.state.request.job]
-    left = None if allocation.ends_at is None else allocation.ends_at - step.now
-    step.do(TellCluster(member.Clock(allocation.length, left, must_leave)))
+def _cluster_lost(step: JoinedStep, how: str) -> None:
+    if not step.state.dismissed:
+        step.state.cluster_lost = True
+        job = _cluster_id(step.state)
+        cause = f"the cluster of job {job} is lost: {how}"
+        endings.fail_head(step, DaskSlurmError(cause, f"see `daskslurm status {job}`", Status.DIED))
 
 
-def proven(step: Step) -> None:
-    state = step.state
-    end = state.networks[0].scheduler
-    assert state.request.joins and end
+def send_time_left(step: JoinedStep, must_leave: str = "") -> None:
+    if limit := step.state.limit:
+        step.do(TellCluster(member.TimeLeft(limit.length, limit.seconds_left(step.now), must_leave)))
+
+
+def begin_serving(step: JoinedStep) -> None:
+    state, proof = step.state, step.state.startup.proof
+    scheduler_end = state.networks[0].scheduler
+    assert scheduler_end
     workers = [worker for node in state.planned() for worker in node.workers]
-    threads, memory = sum(one.threads for one in workers), sum(one.memory for one in workers)
-    warnings = (*state.proof.warnings, *state.cluster_warnings)
-    step.do(TellCluster(member.Proven(end, len(workers), threads, memory, state.proof.transport, warnings)))
+    threads = sum(worker.threads for worker in workers)
+    memory = sum(worker.memory for worker in workers)
+    warnings = (*proof.warnings, *state.network_warnings)
+    verified = member.JobVerified(
+        scheduler_end, len(workers), threads, memory, proof.transport, warnings, *state.held()
+    )
+    step.do(TellCluster(verified))
     step.enter(Stage.RUNNING, set())
     state.ready_at = step.now
+    state.reported_workers = len(workers)
     size = f"{text.count(len(workers), 'worker')} on {text.count(len(state.planned()), 'node')}"
-    step.say(*(f"WARNING: {warning}" for warning in text.few(state.proof.warnings, 3)))
+    step.say(*(f"WARNING: {warning}" for warning in text.few(proof.warnings, 3)))
     took = text.duration(state.age + step.now)
-    step.say(f"joined the cluster of job {state.request.joins.job} in {took}: {size}, {state.proof.transport}")
+    step.say(f"joined the cluster of job {_cluster_id(state)} in {took}: {size}, {proof.transport}")
 
 
-def tick(step: Step) -> None:
+def _tick(step: JoinedStep) -> None:
     state, timeout = step.state, step.state.settings.node_timeout
-    if state.welcome and step.now > state.cluster_heard_at + timeout:
-        lost(step, f"its head has been silent for {text.duration(timeout)}")
-    elif state.stage is Stage.RUNNING and not any(node.has_nannies for node in state.members()):
-        state.starving_since = state.starving_since or step.now
-        if step.now > state.starving_since + _DISMISSAL_DEADLINE:
-            verdict.end(step, Status.OK, "a client closed its workers")
-    elif state.stage is Stage.RUNNING and step.now >= state.usage_told_at + _USAGE_EVERY:
-        tell_usage(step)
+    silence = step.now - state.cluster_heard_at if state.welcome else 0
+    if silence > timeout:
+        _cluster_lost(step, f"its head has been silent for {text.duration(timeout)}")
+        return
+    if silence > timeout / 2 and step.now > state.asked_slurm_at + timeout / 4:  # Its job may be suspended.
+        state.asked_slurm_at = step.now
+        step.do(AskAboutCluster())
+    if state.stage is Stage.RUNNING:
+        _report_closed_workers(step)
+        if step.now >= state.usage_sent_at + _USAGE_EVERY:
+            send_usage(step)
 
 
-def tell_usage(step: Step) -> None:
-    step.state.usage_told_at = step.now
+def _report_closed_workers(step: JoinedStep) -> None:
+    by_node = step.state.open_workers()
+    workers = [worker for node in by_node for worker in node]
+    if len(workers) != step.state.reported_workers:
+        step.state.reported_workers = len(workers)
+        threads, memory = sum(one.threads for one in workers), sum(one.memory for one in workers)
+        step.do(TellCluster(member.Shrunk(len(by_node), len(workers), threads, memory)))
+
+
+def send_usage(step: JoinedStep) -> None:
+    step.state.usage_sent_at = step.now
     if reports := [node.usage for node in step.state.nodes.values() if node.usage]:
         fullest = max(reports, key=lambda one: one.fullness)
         total = roles.WorkerUsage(sum(one.cpu_seconds for one in reports), fullest.peak_memory, fullest.memory_limit)
         step.do(TellCluster(member.JobUsage(total)))
 
 
-def quitting(state: ClusterState) -> member.Quitting:
-    if ending := state.verdict.ending:
-        return member.Quitting(ending.reason, "", ending.reason == "pre-empted")
-    root = failures.rank(state.verdict.failures)[0]
-    return member.Quitting(f"{text.hosts(root.hosts)}: {root.first.cause}", root.first.fix)
+def send_stopping(step: JoinedStep) -> None:
+    """Tell the cluster why this job stops, unless the cluster has asked for that."""
+    if step.state.dismissed:
+        return
+    if ending := step.state.shutdown.ending:
+        step.do(TellCluster(member.JobStopping(ending.reason, "", ending.preempted)))
+    else:
+        root = failures.rank(step.state.shutdown.failures)[0]
+        step.do(TellCluster(member.JobStopping(f"{text.hosts(root.hosts)}: {root.first.cause}", root.first.fix)))

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from daskslurm.head import events
 from daskslurm.head.events import Event
 from daskslurm.process import uptime
-from daskslurm.process.writer import STALL_DEADLINE
-from daskslurm.protocol.hellos import AgentHello, Answer, Hello, JobHello, LauncherHello, PulseHello
+from daskslurm.process.writer import STALL_TIMEOUT
+from daskslurm.protocol.hellos import AgentHello, Answer, Hello, Hold, JobHello, LauncherHello, WorkerNetworkHello
 from daskslurm.protocol.joining import Caller
-from daskslurm.protocol.launcher import JobViewed, Leaving, OutputWritten, ViewJob
+from daskslurm.protocol.launcher import DescribeJob, HeadExiting, JobDescribed, OutputWritten
 from daskslurm.protocol.link import Link
-from daskslurm.protocol.message import Beat, Message
+from daskslurm.protocol.message import Heartbeat, Message
 from daskslurm.protocol.session import Session, longest_silence
 from daskslurm.protocol.submitter import FromSubmitter
-from daskslurm.slurm.job import JobView
+from daskslurm.slurm.job import SlurmJob
 
-_CALL_DEADLINE = 10.0
+_CALL_TIMEOUT = 10.0
 
 
 class Links:
@@ -27,74 +27,83 @@ class Links:
         self._node_timeout = node_timeout
         self._post = post
         self._agents: dict[str, Session] = {}
-        self._pulses: dict[str, Session] = {}
+        self._network_links: dict[str, Session] = {}
         self._jobs: dict[str, Session] = {}
         self._cluster: Session | None = None
         self._unsent: list[Message] = []  # for the cluster
-        self._visitors: dict[int, Link] = {}
+        self._requests: dict[int, Link] = {}
         self._numbers = itertools.count()
-        self._questions: dict[int, asyncio.Future[JobView | None]] = {}
+        self._questions: dict[int, asyncio.Future[SlurmJob | None]] = {}
         self._output_written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def welcome(self, link: Link) -> None:
+    async def accept(self, link: Link) -> None:
         hello = await link.receive()
         if not isinstance(hello, Hello) or hello.run != self._run:
             link.close()
         elif isinstance(hello, AgentHello):
-            await self._hear_agent(hello, link)
-        elif isinstance(hello, PulseHello):
-            self._feel_pulse(hello.node, link)
+            await self._follow_agent(hello, link)
+        elif isinstance(hello, WorkerNetworkHello):
+            self._follow_network_link(hello.node, link)
         elif isinstance(hello, LauncherHello):
-            await self._hear_launcher(hello, link)
+            await self._follow_launcher(hello, link)
         elif isinstance(hello, JobHello):
-            await self._hear_job(hello, link)
+            await self._follow_job(hello, link)
         else:
-            self._visitors[visitor := next(self._numbers)] = link
-            self._post(events.Visited(visitor, hello))
+            self._requests[connection := next(self._numbers)] = link
+            self._post(events.Requested(connection, hello))
+            link.enable_keepalive()
+            await link.receive()  # The other end closes the link: at once, or for a hold, when that ends.
+            link.close()
+            if isinstance(hello, Hold):
+                self._post(events.HoldEnded(connection))
 
-    async def _hear_agent(self, hello: AgentHello, link: Link) -> None:
+    async def _follow_agent(self, hello: AgentHello, link: Link) -> None:
         node = hello.node
         if node in self._agents:
             self._agents[node].attach(link)
             return
-        session = self._agents[node] = Session(link, self._node_timeout, lambda: self._post(events.AgentBeat(node)))
+        session = self._agents[node] = Session(
+            link, self._node_timeout, lambda: self._post(events.AgentHeartbeat(node))
+        )
         self._post(events.AgentLinked(node, hello.protocol))
         async for message in session:
-            self._post(events.AgentSaid(node, message))
-        self._post(events.AgentHungUp(node))
+            self._post(events.AgentMessage(node, message))
+        self._post(events.AgentDisconnected(node))
 
-    async def _hear_job(self, hello: JobHello, link: Link) -> None:
+    async def _follow_job(self, hello: JobHello, link: Link) -> None:
         run = hello.directory
         if run in self._jobs:
             self._jobs[run].attach(link)
             return
-        session = self._jobs[run] = Session(link, self._node_timeout, lambda: self._post(events.JobSaid(run, Beat())))
+        session = self._jobs[run] = Session(
+            link, self._node_timeout, lambda: self._post(events.JobMessage(run, Heartbeat()))
+        )
         self._post(events.JobLinked(hello))
         async for message in session:
-            self._post(events.JobSaid(run, message))
-        self._post(events.JobHungUp(run))
+            self._post(events.JobMessage(run, message))
+        self._post(events.JobDisconnected(run))
 
-    async def hear_cluster(self, caller: Caller) -> events.ClusterLost:
-        """In a job that joins. Returns when the link ends."""
+    async def follow_cluster(self, caller: Caller) -> events.ClusterLost:
+        """Connect to the cluster that this job joins, and post its messages until the link ends."""
         try:
-            link = await caller.call(_CALL_DEADLINE)
+            link = await caller.call(_CALL_TIMEOUT)
         except ConnectionError as error:
             return events.ClusterLost(f"its head cannot be reached at {', '.join(caller.hosts)}: {error}")
-        self._cluster = Session(link, self._node_timeout, lambda: self._post(events.ClusterSaid(Beat())))
+        self._cluster = Session(link, self._node_timeout, lambda: self._post(events.ClusterMessage(Heartbeat())))
         self._cluster.keep_dialling(caller.call)
         for message in self._unsent:
             self._cluster.send(message)
         async for message in self._cluster:
-            self._post(events.ClusterSaid(message))
+            self._post(events.ClusterMessage(message))
         return events.ClusterLost("its head has died, or has given this job up")
 
-    def _feel_pulse(self, node: str, link: Link) -> None:
-        if node in self._pulses:
-            self._pulses[node].abandon()
-        beat = events.AgentBeat(node, on_workers_network=True)
-        self._pulses[node] = Session(link, self._node_timeout, lambda: self._post(beat))
+    def _follow_network_link(self, node: str, link: Link) -> None:
+        if node in self._network_links:
+            self._network_links[node].abandon()
+        heartbeat = events.AgentHeartbeat(node, on_workers_network=True)
+        self._network_links[node] = Session(link, self._node_timeout, lambda: self._post(heartbeat))
 
-    async def _hear_launcher(self, hello: LauncherHello, link: Link) -> None:
+    async def _follow_launcher(self, hello: LauncherHello, link: Link) -> None:
         if self.launcher:
             self.launcher.attach(link)
             return
@@ -105,33 +114,33 @@ class Links:
             if isinstance(message, OutputWritten):
                 self._output_written.set_result(None)
             elif isinstance(message, FromSubmitter):
-                self._post(events.SubmitterSaid(message))
-            elif isinstance(message, JobViewed):
+                self._post(events.SubmitterMessage(message))
+            elif isinstance(message, JobDescribed):
                 if message.question in self._questions:
-                    self._questions[message.question].set_result(message.view)
+                    self._questions[message.question].set_result(message.job)
             else:
-                self._post(events.LauncherSaid(message))
+                self._post(events.LauncherMessage(message))
         watching.cancel()
         self._post(events.LauncherDied())
 
     async def _watch_launcher(self, launcher: Session) -> None:
-        """It may be stopped with Ctrl-Z, so its silence alone means nothing. But its connection then stays whole."""
+        """Give the launcher up once its connection is broken and silent. Under Ctrl-Z it is only silent."""
         while not (launcher.broken and launcher.silence > longest_silence(self._node_timeout)):
             await asyncio.sleep(launcher.interval)
         launcher.abandon()
 
-    async def ask_launcher(self, job: str, deadline: float) -> JobView | None:
+    async def ask_launcher(self, job: str, timeout: float) -> SlurmJob | None:
         number = next(self._numbers)
         answer = self._questions[number] = asyncio.get_running_loop().create_future()
-        self.tell_launcher(ViewJob(number, job, deadline))
-        await asyncio.wait([answer], timeout=deadline + 1)
+        self.tell_launcher(DescribeJob(number, job, timeout))
+        await asyncio.wait([answer], timeout=timeout + 1)
         del self._questions[number]
         return answer.result() if answer.done() else None
 
     async def wait_for_output(self) -> None:
-        """Until srun has written the command's output, or the launcher is no longer there to say so."""
-        launcher, give_up = self.launcher, uptime.now() + STALL_DEADLINE
-        self.tell_launcher(Leaving())
+        """Wait until srun has written the command's output, or the launcher is no longer there to say so."""
+        launcher, give_up = self.launcher, uptime.now() + STALL_TIMEOUT
+        self.tell_launcher(HeadExiting())
         while launcher and not self._output_written.done() and uptime.now() < give_up:
             if launcher.ended.is_set() or launcher.silence > 2 * launcher.interval:
                 return
@@ -154,7 +163,7 @@ class Links:
             self._unsent.append(message)
 
     async def close(self) -> None:
-        """A cluster that is lost is not waited for."""
+        """Close the links to the launcher and to the cluster, without waiting for a cluster that is lost."""
         sessions = [self.launcher, *(one for one in [self._cluster] if one and one.silence < 2 * one.interval)]
         await asyncio.gather(*(session.close() for session in sessions if session))
 
@@ -162,7 +171,5 @@ class Links:
         if self.launcher:
             self.launcher.send(message)
 
-    def answer(self, visitor: int, answer: Answer) -> None:
-        link = self._visitors.pop(visitor)
-        link.send(answer)
-        link.close()
+    def answer(self, connection: int, answer: Answer) -> None:
+        self._requests.pop(connection).send(answer)

@@ -5,9 +5,9 @@ import signal
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.head import shutdown, time_limit, verdict
+from daskslurm.head import endings, shutdown, time_limit
 from daskslurm.head.actions import AskSlurm, Send, SignalCommand, Step
-from daskslurm.head.state import Node, NodeState
+from daskslurm.head.state import ClusterState, Node
 from daskslurm.process import signals
 from daskslurm.protocol import message
 from daskslurm.protocol.agent import Stop
@@ -36,26 +36,26 @@ def agent_linked(step: Step, name: str, protocol: int) -> None:
     node = state.nodes[name]
     node.linked, node.heard_at = True, step.now
     if protocol != message.VERSION:
-        verdict.blame(step, {name: another_release("this node")})
+        endings.fail_nodes(step, {name: another_release("this node")})
 
 
-def beat(step: Step, node: Node, on_workers_network: bool) -> None:
+def heartbeat(step: Step, node: Node, on_workers_network: bool) -> None:
     if not on_workers_network:
         node.heard_at = step.now
-        if node.state is NodeState.DRAINING and node.reached_at is None:
+        if shutdown.nodes_were_told(step.state) and node.linked and node.reached_at is None:
             node.reached_at = step.now
-    elif node.pulse_at is not None:
-        node.pulse_at = step.now
+    elif node.heard_on_network_at is not None:
+        node.heard_on_network_at = step.now
 
 
-def hung_up(step: Step, node: Node) -> None:
+def disconnected(step: Step, node: Node) -> None:
     if node.linked and not node.stopped:
         _lose(step, {node.name: DaskSlurmError("the agent died, or its node did", _LOST_FIX, Status.DIED)})
     _unlink(step, node)
 
 
 def tasks_ended(step: Step, report: TasksEnded) -> None:
-    """Most often the link has said so already. But a killed agent's connection may only seem broken."""
+    """Handle srun's report of dead agents. A killed agent's connection may only seem broken."""
     nodes = [step.state.nodes[name] for name in report.nodes if step.state.is_member(name)]
     absent = [node for node in nodes if node.lost_at is None and not node.stopped]
     _lose(step, {node.name: deaths.agent_ended(report.end, joined=bool(node.facts)) for node in absent})
@@ -66,17 +66,19 @@ def tasks_ended(step: Step, report: TasksEnded) -> None:
 def _lose(step: Step, errors: dict[str, DaskSlurmError]) -> None:
     for name in errors:
         step.state.nodes[name].lost_at = step.now
-    verdict.blame(step, errors)
+    endings.fail_nodes(step, errors)
 
 
 def _unlink(step: Step, node: Node) -> None:
-    node.linked, node.state = False, NodeState.GONE
+    node.linked = False
     if shutdown.nodes_were_told(step.state):
         step.state.awaited.discard(node.name)
 
 
 def _silence(step: Step, node: Node) -> float:
-    return step.now - (node.heard_at if node.pulse_at is None else min(node.heard_at, node.pulse_at))
+    return step.now - (
+        node.heard_at if node.heard_on_network_at is None else min(node.heard_at, node.heard_on_network_at)
+    )
 
 
 def check_silences(step: Step) -> None:
@@ -86,20 +88,20 @@ def check_silences(step: Step) -> None:
     if not silent:
         return
     errors = {node.name: _cut_off(step, node) for node in silent}
-    if not verdict.can_spare(state, errors) and _all_are_fading(step):
-        if len(silent) < len(watched):  # the rest may yet be heard again
+    if not endings.can_spare(state, errors) and _all_are_falling_silent(step):
+        if len(silent) < len(watched):  # The rest may yet be heard again.
             return
-        verdict.blame_head(step, errors[silent[0].name])
+        endings.fail_head(step, errors[silent[0].name])
     else:
-        verdict.blame(step, errors)
+        endings.fail_nodes(step, errors)
     for node in silent:
         node.lost_at = step.now
-        if step.now - node.heard_at > timeout / 2:  # or it can still be told to stop, over its first link
+        if step.now - node.heard_at > timeout / 2:  # Otherwise its first link still works, and can tell it to stop.
             _unlink(step, node)
 
 
-def _all_are_fading(step: Step) -> bool:
-    """If all fall silent, it is the head that is cut off. They reach their limits a little apart."""
+def _all_are_falling_silent(step: Step) -> bool:
+    """Return whether it is the head that is cut off. The other nodes then time out a little apart."""
     state, timeout = step.state, step.state.settings.node_timeout
     others = [
         node
@@ -120,23 +122,24 @@ def _cut_off(step: Step, node: Node) -> DaskSlurmError:
 
 
 def job_signalled(step: Step, number: int) -> None:
-    """The head or the launcher got a signal."""
+    """Handle a signal to the head or to the launcher."""
     state = step.state
     if number in signals.WARNINGS:
-        allocation = state.allocations[state.request.job]
-        time_limit.warn_for_good(step, allocation, f"{signal.Signals(number).name} was received")
-        # One signal to the job may reach the launcher and every agent.
-        if state.request.command and step.now - state.passed_on_at.get(number, -math.inf) >= _SIGNAL_SPREAD:
-            state.passed_on_at[number] = step.now
-            step.do(SignalCommand(number))
+        time_limit.announce_end(step, f"{signal.Signals(number).name} was received")
+        if isinstance(state, ClusterState) and state.request.command:
+            # One signal to the job may reach the launcher and every agent.
+            last = state.command.signalled_at.get(number, -math.inf)
+            if step.now - last >= _SIGNAL_SPREAD:
+                state.command.signalled_at[number] = step.now
+                step.do(SignalCommand(number))
         return
-    repeated = state.stop_signal_at is not None and step.now - state.stop_signal_at < _SIGNAL_SPREAD
-    state.stop_signal_at = step.now
+    repeated = state.shutdown.signalled_at is not None and step.now - state.shutdown.signalled_at < _SIGNAL_SPREAD
+    state.shutdown.signalled_at = step.now
     if number == signal.SIGINT:
-        verdict.end(step, Status.INTERRUPTED, "interrupted")
-    elif not (repeated or state.stopping or state.verdict.explaining or verdict.has_root_cause(state)):
-        state.verdict.explaining = True
-        step.do(AskSlurm(state.request.job, about_sigterm=True))
+        endings.end(step, Status.INTERRUPTED, "interrupted")
+    elif not (repeated or state.stopping or state.shutdown.asking_slurm or endings.has_root_cause(state)):
+        state.shutdown.asking_slurm = True
+        step.do(AskSlurm(about_sigterm=True))
 
 
 def agent_signalled(step: Step, node: Node, number: int) -> None:
@@ -151,7 +154,7 @@ def check_signals(step: Step) -> None:
         if not node.signal or step.now - node.signal[1] < _SIGNAL_SPREAD:
             continue
         (number, time), node.signal = node.signal, None
-        if step.state.stop_signal_at is None or step.state.stop_signal_at < time - _SIGNAL_SPREAD:
+        if step.state.shutdown.signalled_at is None or step.state.shutdown.signalled_at < time - _SIGNAL_SPREAD:
             cause = f"the agent was sent {signal.Signals(number).name}, and the rest of the job was not"
             fix = "use scancel or `daskslurm down` to stop a job"
-            verdict.blame(step, {node.name: DaskSlurmError(cause, fix, Status.DIED)})
+            endings.fail_nodes(step, {node.name: DaskSlurmError(cause, fix, Status.DIED)})

@@ -7,56 +7,66 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
-from daskslurm import codec
-from daskslurm.batch.submitter import Submitter
+from daskslurm import codec, polling
 from daskslurm.head import actions, events, step
 from daskslurm.head.actions import Action
 from daskslurm.head.command import Command
 from daskslurm.head.events import Event
 from daskslurm.head.files import Files, local_ending_flag
 from daskslurm.head.links import Links
-from daskslurm.head.state import ClusterState
+from daskslurm.head.state import initial_state
+from daskslurm.launcher.submitter import Submitter
 from daskslurm.node import interfaces
 from daskslurm.node.cgroup import OomKills
 from daskslurm.process import environment, uptime
-from daskslurm.process.background import Background, as_bug, in_thread, in_time
+from daskslurm.process.background import Background, in_thread, in_time, internal_error
+from daskslurm.process.optional import optional, optionally
 from daskslurm.protocol import channel, joining
 from daskslurm.protocol.hellos import JobHello
 from daskslurm.protocol.launcher import Finished
 from daskslurm.protocol.submitter import ToSubmitter
 from daskslurm.report import dashboard, job_log, tails
-from daskslurm.rundir import paths, store
+from daskslurm.rundir import paths
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
 from daskslurm.slurm import job, nodes
 
-_SLURM_DEADLINE, _SLURM_DEADLINE_AFTER_SIGTERM = 5.0, 2.0
-# For what is only good to have: a lost node's last lines, and our lines ahead of the command's.
+_SLURM_TIMEOUT, _SLURM_TIMEOUT_AFTER_SIGTERM = 5.0, 2.0
+# This bounds waits for what is optional: a lost node's last lines, and our lines ahead of the command's.
 _SHORT_WAIT = 2.0
 _MEASURE_EVERY = 5.0
 
 
+def _warn(line: str) -> None:
+    job_log.say(f"warning: {line}")
+
+
 class Head:
     def __init__(
-        self, run: RunDirectory, request: Request, node: str, guard: Callable[[int], None], oom_kills: OomKills
+        self,
+        run: RunDirectory,
+        request: Request,
+        node: str,
+        set_command_group: Callable[[int], None],
+        oom_kills: OomKills,
     ) -> None:
         self._run = run
         self._request = request
         self._settings = settings = codec.load(Settings, request.settings)
         self._oom_kills = oom_kills
         token = "" if settings.security == "none" else secrets.token_urlsafe(24)
-        self._state = ClusterState.begin(request, settings, node, token, time.time())
+        self._state = initial_state(request, settings, node, token, time.time())
         self._began, self._paused = uptime.now(), uptime.paused()
         self._links = Links(joining.run_name(run), settings.node_timeout, self.post)
         self._files = Files(run)
         self._launcher_submits: bool | None = None
-        self._command = Command(guard)
+        self._command = Command(set_command_group)
         self._background = Background(lambda error: self.post(events.HeadFailed(error)))
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._exit: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._submitter = Submitter(run, request, lambda message: self.post(events.SubmitterSaid(message)))
+        self._submitter = Submitter(run, request, lambda message: self.post(events.SubmitterMessage(message)))
         self._server: asyncio.Server
         self._key = b""
 
@@ -66,8 +76,8 @@ class Head:
 
     async def listen(self, key: bytes) -> Contact:
         local, self._key = self._settings.local, key
-        self._server = await channel.listen("127.0.0.1" if local else "0.0.0.0", key, self._links.welcome)
-        # The ordinary network first: it is the one that login nodes share, and it outlives a failing fabric.
+        self._server = await channel.listen("127.0.0.1" if local else "0.0.0.0", key, self._links.accept)
+        # The ordinary network comes first, since login nodes share it and it outlives a failing fabric.
         found = sorted(interfaces.find_interfaces(), key=lambda one: (one.kind != "ethernet", one.speed))
         addresses = tuple(one.address for one in found if one.leads_out and not local) or ("127.0.0.1",)
         contact = Contact(self._state.head, addresses, self._server.sockets[0].getsockname()[1])
@@ -75,7 +85,7 @@ class Head:
         return contact
 
     async def run(self) -> Outcome:
-        """Returns once the nodes have cleaned up, and the records are written."""
+        """Run until the nodes have cleaned up and the records are written."""
         self.post(events.Began())
         while not self._exit.done():
             self.post(events.Tick())
@@ -103,9 +113,9 @@ class Head:
         try:
             for action in step.on_event(self._state, event, uptime.now() - self._began):
                 self._carry_out(action)
-        except Exception as error:  # the state may be half changed, so it cannot be trusted to stop the cluster
+        except Exception as error:  # The state may be half changed, so it cannot be trusted to stop the cluster.
             if not self._exit.done():
-                self._exit.set_exception(as_bug(error))
+                self._exit.set_exception(internal_error(error))
 
     def _start(self, work: Awaitable[Event]) -> None:
         async def report() -> None:
@@ -114,7 +124,7 @@ class Head:
         self._background.start(report())
 
     def _carry_out(self, action: Action) -> None:
-        """Never waits, and posts no event before it has returned."""
+        """Start the action. This never waits, and posts no event before it has returned."""
         match action:
             case actions.Send(node, message):
                 self._links.send(node, message)
@@ -127,15 +137,17 @@ class Head:
             case actions.DropLink(run):
                 self._background.start(self._links.drop_job(run))
             case actions.CallCluster():
-                self._start(self._links.hear_cluster(self._cluster_caller()))
+                self._start(self._links.follow_cluster(self._cluster_caller()))
             case actions.TellCluster(message):
                 self._links.tell_cluster(message)
-            case actions.AnswerVisitor(visitor, answer):
-                self._links.answer(visitor, answer)
+            case actions.AnswerRequest(connection, answer):
+                self._links.answer(connection, answer)
             case actions.Say(lines):
                 job_log.say(*lines)
             case actions.Store(record):
                 self._files.store(record)
+            case actions.StoreJournal():
+                self._files.store_journal(action)
             case actions.Withdraw(ready):
                 self._files.withdraw(ready)
             case actions.SetEnding(value, spill):
@@ -150,8 +162,13 @@ class Head:
                 self._start(in_thread(lambda: self._find_unmanaged(names)))
             case actions.AskSlurm():
                 self._start(self._ask_slurm(action))
+            case actions.AskAboutCluster():
+                self._start(self._ask_about_cluster())
             case actions.RunCommand():
                 self._start(self._run_command(action))
+            case actions.StartCommandEarly(command, statements):
+                starting = self._command.start_early(self._request.command, self._environ(command), statements)
+                self._background.start(optionally("starting the command early", _warn, starting))
             case actions.SignalCommand(number):
                 self._background.start(self._command.pass_on(number))
             case actions.StopCommand():
@@ -162,13 +179,13 @@ class Head:
                 self._exit.set_result(None)
 
     def _tell_submitter(self, message: ToSubmitter) -> None:
-        """Whoever has taken the first order knows the jobs, and so takes the rest while it lives."""
+        """Send every message to the process that took the first, while it lives, since only it knows the jobs."""
         if self._launcher_submits is None:
             self._launcher_submits = bool(self._links.launcher)
         if self._launcher_submits and not self.launcher_died:
             self._links.tell_launcher(message)
         else:
-            self._submitter.hear(message)
+            self._submitter.on_message(message)
 
     def _cluster_caller(self) -> joining.Caller:
         request, joins = self._request, self._request.joins
@@ -187,13 +204,21 @@ class Head:
         return joining.Caller(joins.contact.addresses, joins.contact.port, self._key, hello)
 
     async def _ask_slurm(self, action: actions.AskSlurm) -> events.SlurmAnswered:
-        deadline = _SLURM_DEADLINE_AFTER_SIGTERM if action.about_sigterm else _SLURM_DEADLINE
-        view = None
-        if self._settings.python and not self._settings.outside_slurm:  # a container may have no Slurm commands
-            view = await self._links.ask_launcher(action.job, deadline)
-        elif not self._settings.outside_slurm:
-            view = await in_time(lambda: job.view(action.job, deadline), deadline + 1, None)
-        return events.SlurmAnswered(action.job, view, action.about_sigterm)
+        timeout = _SLURM_TIMEOUT_AFTER_SIGTERM if action.about_sigterm else _SLURM_TIMEOUT
+        seen = await self._describe(self._request.job, timeout) if self._state.limit else None
+        return events.SlurmAnswered(seen, action.about_sigterm)
+
+    async def _ask_about_cluster(self) -> events.ClusterDescribed:
+        assert self._request.joins
+        first = RunDirectory(Path(self._request.joins.run)).job
+        return events.ClusterDescribed(None if first.is_local else await self._describe(first.full_id, _SLURM_TIMEOUT))
+
+    async def _describe(self, job_id: str, timeout: float) -> job.SlurmJob | None:
+        with optional("asking Slurm about a job", _warn):
+            if self._settings.python:  # A container may have no Slurm commands.
+                return await self._links.ask_launcher(job_id, timeout)
+            return await in_time(lambda: job.try_describe(job_id, timeout), timeout + 1, None)
+        return None
 
     def _find_unmanaged(self, names: tuple[str, ...]) -> events.UnmanagedFound:
         known = (
@@ -201,10 +226,13 @@ class Head:
         )
         return events.UnmanagedFound(frozenset(known))
 
-    async def _run_command(self, action: actions.RunCommand) -> events.CommandEnded:
+    def _environ(self, action: actions.RunCommand) -> dict[str, str]:
         link = dashboard.link(action.ready, action.ready.link_template)
         environ = environment.for_command(action.role, self._run, self._request, action.scheduler, link)
-        environ[paths.ENDING_VARIABLE] = str(local_ending_flag(action.spill))
+        return environ | {paths.ENDING_VARIABLE: str(local_ending_flag(action.spill))}
+
+    async def _run_command(self, action: actions.RunCommand) -> events.CommandEnded:
+        environ = self._environ(action)
         await job_log.writer.flushed(_SHORT_WAIT)
         await self._files.local.flushed(_SHORT_WAIT)
         measuring = self._background.start(self._measure_command())
@@ -212,12 +240,16 @@ class Head:
             code = await self._command.run(self._request.command, environ)
         finally:
             measuring.cancel()
-        self.post(events.CommandMeasured(await self._command.memory()))
+        await self._measure_once()
         return events.CommandEnded(code, self._oom_kills.explain(code))
 
     async def _measure_command(self) -> None:
-        for pause in store.pauses(first=0.5, longest=_MEASURE_EVERY):
+        for pause in polling.pauses(first=0.5, longest=_MEASURE_EVERY):
             await asyncio.sleep(pause)
+            await self._measure_once()
+
+    async def _measure_once(self) -> None:
+        with optional("measuring the command's memory", _warn):
             self.post(events.CommandMeasured(await self._command.memory()))
 
     async def _stop_command(self) -> events.CommandStopped:

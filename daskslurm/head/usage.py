@@ -4,53 +4,59 @@ import math
 from typing import Any
 
 from daskslurm.errors import Status
-from daskslurm.head.elastic.state import Job
-from daskslurm.head.state import ClusterState
+from daskslurm.head.autoscale.state import Job
+from daskslurm.head.state import ClusterState, HeadState
 from daskslurm.plan import fit
 
 # Shorter runs are mostly start-up, and say nothing of the job's size.
 _HINT_AFTER = 60.0
 
 
-def figures(state: ClusterState, now: float) -> dict[str, Any]:
-    """The `usage` of summary.json."""
+def figures(state: HeadState, now: float) -> dict[str, Any]:
+    """Return the `usage` of summary.json. A job that has joined a cluster has no scheduler and no command."""
     assert state.plan and state.ready_at is not None
-    served, scheduler = now - state.ready_at, state.scheduler_usage
-    reports = {name: node.usage for name, node in state.nodes.items() if node.usage and name in state.plan.nodes}
-    threads = sum(worker.threads for node in state.planned() for worker in node.workers)
-    cpu_seconds = sum(one.cpu_seconds for name, one in reports.items() if state.is_member(name))
-    joined = [(job, job.capacity.threads, job.admitted_at or 0) for job in state.elastic.history if job.capacity]
-    theirs = [job.usage for job, _, _ in joined if job.usage]
+    cluster = state if isinstance(state, ClusterState) else None
+    total = cluster.journal.so_far() if cluster and cluster.journal.stored else None
+    history = cluster.autoscale.history if cluster else []
+    joined = [job for job in history if job.capacity]
+    served = now - state.ready_at
+    own = {name: node.usage for name, node in state.nodes.items() if node.usage and name in state.plan.nodes}
+    theirs = [job.usage for job in joined if job.usage]
+    cpu_seconds = sum(one.cpu_seconds for name, one in own.items() if state.is_member(name))
     cpu_seconds += sum(one.cpu_seconds for one in theirs)
-    thread_seconds = threads * served + sum(own * max(0, min(job.ended_at or now, now) - at) for job, own, at in joined)
-    if joined:  # on average
-        threads = round(thread_seconds / max(served, 1))
-    fullest = max([*reports.values(), *theirs], key=lambda one: one.fullness, default=None)
-    has_gpus = bool(joined) or any(worker.gpu for node in state.plan.nodes.values() for worker in node.workers)
+    threads = sum(worker.threads for node in state.planned() for worker in node.workers)
+    thread_seconds = threads * served + sum(_thread_seconds(job, now) for job in joined)
+    fullest = max([*own.values(), *theirs], key=lambda one: one.fullness, default=None)
     found = {
-        "ready_seconds": state.ready.seconds if state.ready else round(state.age + state.ready_at, 2),
+        "ready_seconds": cluster.ready.seconds if cluster and cluster.ready else round(state.age + state.ready_at, 2),
         "served_seconds": served,
-        "threads": threads,
-        "cpu_use": cpu_seconds / thread_seconds if reports and thread_seconds and served > 1 else None,
+        "threads": round(thread_seconds / max(served, 1)) if joined else threads,  # on average
+        "cpu_use": cpu_seconds / thread_seconds if own and thread_seconds and served > 1 else None,
+        "thread_use": min(1, (total.of_nodes("busy") + total.of_nodes("actors")) / thread_seconds)
+        if total and thread_seconds
+        else None,
         "peak_worker_memory": fullest.peak_memory if fullest else None,
         "worker_memory_limit": fullest.memory_limit if fullest else None,
-        "spilled_bytes": scheduler.spilled if scheduler else None,
-        "gpu_use": scheduler.gpu_use if scheduler and has_gpus else None,
-        "peak_command_memory": state.command_memory or None,
-        "peak_scheduler_memory": scheduler.peak_memory if scheduler else None,
-        "tasks": scheduler.tasks if scheduler else None,
-        "clients": scheduler.clients if scheduler else None,
+        "spilled_bytes": int(max(total.of_nodes("spilled"), total.of_nodes("on_disk"))) if total else None,
+        "gpu_use": round(total.of_nodes("gpu_busy") / gpus, 3) if total and (gpus := total.of_nodes("gpus")) else None,
+        "peak_command_memory": (cluster.command.peak_memory or None) if cluster else None,
+        "peak_scheduler_memory": total.scheduler_memory if total else None,
+        "tasks": int(total.of_tasks("done") + total.of_tasks("failed")) if total else None,
+        "clients": total.clients if total else None,
         "restarts": dict(state.restarts.most_common()),
     }
-    if history := state.elastic.history:
+    if history:
         first = 0 if state.settings.outside_slurm else len(state.nodes) * (state.age + now)
         found["further_jobs"] = len(history)
-        found["node_seconds"] = first + sum(job.nodes * _held_for(job, now) for job in history)
-    return found | {"hint": hint(found, state.short_of_memory), "sbatch_flags": _flags(state, found)}
+        found["node_seconds"] = first + sum(job.nodes * job.held_for(now) for job in history)
+    died_of_memory = bool(state.memory_deaths or (cluster and cluster.command.out_of_memory))
+    flags = _flags(cluster, found) if cluster and not died_of_memory else None
+    return found | {"hint": hint(found, died_of_memory), "sbatch_flags": flags}
 
 
-def _held_for(job: Job, now: float) -> float:
-    return 0 if job.started_at is None else (now if job.ended_at is None else job.ended_at) - job.started_at
+def _thread_seconds(job: Job, now: float) -> float:
+    assert job.admitted_at is not None
+    return job.admitted_threads * max(0, min(job.ended_at or now, now) - job.admitted_at)
 
 
 def _fullness(found: dict[str, Any]) -> float:
@@ -62,8 +68,8 @@ def _ran_short(found: dict[str, Any]) -> bool:
 
 
 def _was_idle(found: dict[str, Any]) -> bool:
-    busiest = max(found["cpu_use"] or 0, found["gpu_use"] or 0)
-    measured = found["cpu_use"] is not None and found["served_seconds"] > _HINT_AFTER
+    busiest = max(found["cpu_use"] or 0, found["gpu_use"] or 0, found["thread_use"] or 0)
+    measured = None not in (found["cpu_use"], found["thread_use"]) and found["served_seconds"] > _HINT_AFTER
     return measured and busiest < 0.15 and _fullness(found) < 0.4
 
 
@@ -80,13 +86,17 @@ def hint(found: dict[str, Any], died_of_memory: bool = False) -> str:
 
 
 def _flags(state: ClusterState, found: dict[str, Any]) -> list[str] | None:
-    if state.settings.outside_slurm or state.elastic.history:
+    """Return sbatch's flags for a job that would fit, or None unless the run shows all that the work needs."""
+    reports = [node.usage for node in state.members() if node.usage]
+    if state.settings.outside_slurm or state.autoscale.history or state.left_out or len(reports) < len(state.members()):
         return None
-    if not found["clients"] or not found["peak_worker_memory"] or not state.facts():
+    if not (found["clients"] and found["peak_worker_memory"]):
         return None
-    seconds = found["ready_seconds"] + found["served_seconds"]
-    if state.verdict.ending and state.verdict.ending.status == Status.TIME_LIMIT:
-        seconds *= 2  # nothing tells how much was left
+    ending = state.shutdown.ending
+    completed = ending and ending.status == Status.OK and (state.command.status == 0 or not state.request.command)
+    if state.stopping and not completed and (state.request.command or not ending):
+        return None
+    threads = max(sum(worker.threads for worker in node.workers) for node in state.planned())
     used = fit.Used(
         nodes=len(state.facts()),
         cpus=max(node.cpus for node in state.facts()),
@@ -94,9 +104,11 @@ def _flags(state: ClusterState, found: dict[str, Any]) -> list[str] | None:
         workers=max(len(node.workers) for node in state.planned()),
         memory=max(node.memory for node in state.facts()),
         worker_memory=found["peak_worker_memory"],
-        head_memory=found["peak_scheduler_memory"] + state.command_memory,
-        seconds=seconds if state.stopping else None,
-        short_of_memory=state.short_of_memory or _ran_short(found),
+        head_memory=found["peak_scheduler_memory"] + state.command.peak_memory,
+        program_memory=state.journal.so_far().program_memory * threads,
+        node_memory=max(report.node_memory for report in reports),
+        seconds=found["ready_seconds"] + found["served_seconds"] if completed else None,
+        short_of_memory=_ran_short(found),
         idle=_was_idle(found),
     )
     return fit.sbatch_flags(used)

@@ -1,1 +1,1 @@
-"""The import cache. It is loaded ahead of all else in a process, so it imports little."""
+"""The import cache is loaded ahead of all else in a process, so it imports little."""

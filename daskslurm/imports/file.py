@@ -1,4 +1,4 @@
-"""The cache's file: a header, the entries one after another, and an index.
+"""The cache's file holds a header, the entries one after another, and an index.
 
 An entry stands for one path: the code of a .py file, the listing of a directory (whose path ends in a slash), or the
 bytes of any other file.
@@ -27,7 +27,7 @@ class Refused(Exception):
 
 class Entry(NamedTuple):
     signature: Signature
-    early: bool  # a fork server has used it
+    early: bool  # It is true if a fork server has used the entry.
     offset: int
     length: int
     checksum: int
@@ -38,15 +38,15 @@ def _identity() -> str:
 
 
 def name() -> str:
-    """That of this environment's file."""
+    """Return the name of this environment's cache file."""
     return f"{zlib.crc32(_identity().encode()):08x}.cache"
 
 
 def signature(path: str) -> Signature | None:
-    """With the change time, which no installer or editor can set back."""
+    """Return a path's signature. It includes the change time, which no installer or editor can set back."""
     try:
         if path.endswith("/"):
-            descriptor = os.open(path, os.O_RDONLY)  # NFS then asks its server, as it would for a listing
+            descriptor = os.open(path, os.O_RDONLY)  # NFS then asks its server, as it would for a listing.
             try:
                 found = os.fstat(descriptor)
             finally:
@@ -66,7 +66,7 @@ def require_private(found: os.stat_result) -> None:
 
 
 def open_private(path: str, flags: int) -> int:
-    """A plain file of ours alone, in a directory of ours alone."""
+    """Open a plain file, and refuse it unless it and its directory are private to this account."""
     directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
     try:
         require_private(os.fstat(directory))
@@ -84,7 +84,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 class Cache:
-    """It has no entries if the file is absent or refused, and in the second case a `problem`."""
+    """Reads a cache file. It is empty if the file is absent or refused, and in the second case has a `problem`."""
 
     def __init__(self, path: str) -> None:
         self.generation = self.problem = ""
@@ -106,7 +106,8 @@ class Cache:
             raise Refused("is damaged")
         identity, self.generation, entries = marshal.loads(index)
         if identity == _identity():
-            self._index, self.size = entries, place[0]
+            self._index = entries
+            self.size = place[0]
 
     def paths(self) -> list[str]:
         return list(self._index)
@@ -115,11 +116,11 @@ class Cache:
         return Entry(*self._index[path]) if path in self._index else None
 
     def read(self, entry: Entry) -> bytes | None:
-        """None if it is damaged, or if NFS has dropped the file since another job replaced it."""
+        """Return the content, or None if it is damaged or NFS has dropped the file since another job replaced it."""
         return self._read(entry.offset, entry.length, entry.checksum)
 
     def _read(self, offset: int, length: int, checksum: int) -> bytes | None:
-        try:  # not through a mapping, where such a fault would be a signal
+        try:  # With a mapping, such a fault would be a signal.
             content = os.pread(self._descriptor, length, offset)
         except OSError:
             return None
@@ -127,9 +128,10 @@ class Cache:
 
 
 def write(file: BinaryIO, entries: Iterable[tuple[str, Signature, bool, bytes]]) -> None:
-    """As many as fit."""
-    index, offset = {}, file.write(bytes(_HEADER.size))
-    room = MOST_BYTES - 2**14  # less the header and the identity
+    """Write as many of the entries as fit."""
+    index = {}
+    offset = file.write(bytes(_HEADER.size))
+    room = MOST_BYTES - 2**14  # The header and the identity need the rest.
     for path, signed, early, content in entries:
         entry = (signed, early, offset, len(content), zlib.crc32(content))
         if (room := room - len(content) - len(marshal.dumps((path, entry)))) < 0:

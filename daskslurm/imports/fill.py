@@ -1,4 +1,4 @@
-"""The program that adds a journal's paths to the cache. On SIGTERM it writes what it has."""
+"""This program adds a journal's paths to the cache. On SIGTERM it writes what it has."""
 
 import errno
 import marshal
@@ -20,11 +20,11 @@ from daskslurm.imports import check, file, hook, places, pruning
 
 # A change within one tick of the file system's clock would leave the same signature.
 SETTLED_AFTER = 2.0
-_LEAST_FREE = 2**30  # the job's own results come first
+_LEAST_FREE = 2**30  # The job's own results need the disk more.
 
 
 def read_journal(path: str) -> dict[str, bool]:
-    """Each path, and whether a fork server has used it."""
+    """Return each path of the journal, and whether a fork server has used it."""
     noted: dict[str, bool] = {}
     for record in Path(path).read_bytes().split(b"\0")[:-1]:
         noted_path = os.fsdecode(record[1:])
@@ -33,8 +33,9 @@ def read_journal(path: str) -> dict[str, bool]:
 
 
 def _code(path: str) -> CodeType | None:
-    """Python may take an outdated .pyc, since it compares only size and seconds. That must not outlive the .pyc."""
-    loader, source = SourceFileLoader("module", path), os.stat(path)
+    """Return a module's code. Python may accept an outdated .pyc by size and seconds, which must not be cached."""
+    loader = SourceFileLoader("module", path)
+    source = os.stat(path)
     # uv and conda make hard links, and each new one moves the change time.
     changed = source.st_mtime_ns if source.st_nlink > 1 else source.st_ctime_ns
     with suppress(OSError):
@@ -52,12 +53,14 @@ def _content(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-class Filling:
+class CacheWriter:
     def __init__(self, path: str, noted: dict[str, bool]) -> None:
-        self.hurried = self._changed = False
-        self._path, self._old, self._noted = path, file.Cache(path), noted
+        self.interrupted = self._changed = False
+        self._path = path
+        self._old = file.Cache(path)
+        self._noted = noted
 
-    def _is_news(self, path: str) -> bool:
+    def _needs_update(self, path: str) -> bool:
         if not (entry := self._old.entry(path)):
             return os.path.exists(path) and places.is_installed(path)
         return self._noted[path] > entry.early or entry.signature != file.signature(path) or not self._old.read(entry)
@@ -65,17 +68,18 @@ class Filling:
     def _is_early(self, path: str) -> bool:
         return self._noted.get(path, False) or bool((entry := self._old.entry(path)) and entry.early)
 
-    def _learn(self, path: str) -> tuple[file.Signature, bytes] | None:
-        signature = None if self.hurried else file.signature(path)
+    def _read_entry(self, path: str) -> tuple[file.Signature, bytes] | None:
+        signature = None if self.interrupted else file.signature(path)
         if not signature or time.time() - signature[3] / 10**9 < SETTLED_AFTER or not places.is_installed(path):
             return None
-        with suppress(OSError, SyntaxError, ValueError, EOFError, ImportError):  # whoever imports it meets that again
+        # The process that imports it meets the error again.
+        with suppress(OSError, SyntaxError, ValueError, EOFError, ImportError):
             if (content := _content(path)) and file.signature(path) == signature:
                 return signature, content
         return None
 
     def _entries(self) -> Iterator[tuple[str, file.Signature, bool, bytes]]:
-        """What fork servers use comes first, in their order. What no job has missed for longest is last to fit."""
+        """Yield what fork servers use first, in their order. What no job has missed for longest comes last."""
         old = self._old
         # A stale entry is never used, so those that nobody has asked for are only sought when room is short.
         stale = check.stale(old, old.paths() if old.size > file.MOST_BYTES / 2 else list(self._noted))
@@ -85,14 +89,14 @@ class Filling:
                 self._changed |= self._is_early(path) != entry.early
                 yield path, entry.signature, self._is_early(path), content
                 continue
-            learned = self._learn(path) if path in self._noted else None
-            self._changed |= bool(entry or learned)
-            if learned:
-                yield path, learned[0], self._is_early(path), learned[1]
+            fresh = self._read_entry(path) if path in self._noted else None
+            self._changed |= bool(entry or fresh)
+            if fresh:
+                yield path, fresh[0], self._is_early(path), fresh[1]
 
     def write(self) -> None:
-        """Whole, and then renamed. Of two jobs that race, the later one's file stands."""
-        if not any(map(self._is_news, self._noted)):
+        """Write a whole new file, and rename it. If two jobs race, the later one's file stays."""
+        if not any(map(self._needs_update, self._noted)):
             return
         directory = os.path.dirname(self._path)
         with suppress(FileExistsError):
@@ -113,16 +117,16 @@ class Filling:
 
 
 def main() -> None:
-    for number in (signal.SIGUSR1, signal.SIGUSR2):  # some sites send these to every process of a job
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Some sites send these to every process of a job.
         signal.signal(number, signal.SIG_IGN)
     path, journal = sys.argv[1:]
     try:
-        filling = Filling(path, read_journal(journal))
-        signal.signal(signal.SIGTERM, lambda *_: setattr(filling, "hurried", True))
-        filling.write()
+        writer = CacheWriter(path, read_journal(journal))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(writer, "interrupted", True))
+        writer.write()
         return
     except OSError as error:
-        problem, fix = f"cannot be written: {error.strerror}", "mend that"
+        problem, fix = f"cannot be written: {error.strerror}", "correct that"
     except file.Refused as error:
         problem, fix = str(error), "make it yours alone, with mode 700"
     place = text.path(os.path.dirname(path))

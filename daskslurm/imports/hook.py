@@ -1,4 +1,4 @@
-"""Python's own finder and loader, fed from the cache. What the cache lacks is noted in a journal."""
+"""Python's own finder and loader read from the cache. What the cache lacks is noted in a journal."""
 
 import json
 import marshal
@@ -16,7 +16,7 @@ from zipimport import zipimporter
 
 from daskslurm.imports import file
 
-# The cache's file, the journal and the roots. daskslurm.pth calls `inherit` in any Python that has this variable.
+# It holds the cache's file, the journal and the roots. daskslurm.pth calls `inherit` in any Python that has it.
 VARIABLE = "DASKSLURM_IMPORTS"
 EARLY, LATE = b"+", b"-"
 _LOADERS: tuple[tuple[Any, list[str]], ...] = (
@@ -31,40 +31,45 @@ current: "Hook | None" = None
 
 class Hook:
     def __init__(self, path: str, journal: str, roots: Sequence[str]) -> None:
-        self.path, self.roots, self.cache = path, tuple(roots), file.Cache(path)
+        self.path = path
+        self.roots = tuple(roots)
+        self.cache = file.Cache(path)
         self.journal = journal
         self._noted: set[bytes] = set()
         self._starting = False
         self._checked: tuple[str, ...] = ()
 
     def __call__(self, directory: str) -> FileFinder:
-        """As one of `sys.path_hooks`."""
+        """Return a finder for a cached directory, as each of `sys.path_hooks` does."""
         inside = f"{directory}/"
         if not inside.startswith(self.roots) or not (self._checked_entry(inside) or os.path.isdir(directory)):
             raise ImportError("not a directory that is cached")
         return Finder(directory, *_LOADERS)
 
     def pass_on(self) -> None:
-        """To the processes that this one starts."""
+        """Have the processes that this one starts use the cache too."""
         os.environ[VARIABLE] = json.dumps([self.path, self.journal, self.roots])
 
-    def seal(self, root: str) -> str:
-        """The same on two nodes only if they have the same cache, and see the same directory unchanged."""
+    def fingerprint(self, root: str) -> str:
+        """Return text that is equal on two nodes only if they have the same cache and see the directory unchanged."""
         from daskslurm import mounts
 
-        if mounts.any_below(os.path.realpath(root), mounts.table()):  # perhaps on this node alone
+        if mounts.any_below(os.path.realpath(root), mounts.table()):  # The mount may exist on this node alone.
             return os.urandom(8).hex()
         return f"{self.cache.generation} {file.signature(root)}"
 
     @contextmanager
-    def starting(self, seals: Mapping[str, str]) -> Iterator[None]:
-        """While a fork server imports. Under the roots that the first node has just checked, it looks at no file."""
-        self._checked = tuple(root for root in self.roots if root in seals and seals[root] == self.seal(root))
+    def starting(self, fingerprints: Mapping[str, str]) -> Iterator[None]:
+        """Wrap a fork server's imports, which look at no file under the roots that the first node has just checked."""
+        self._checked = tuple(
+            root for root in self.roots if root in fingerprints and fingerprints[root] == self.fingerprint(root)
+        )
         self._starting = True
         try:
             yield
         finally:
-            self._starting, self._checked = False, ()
+            self._starting = False
+            self._checked = ()
 
     def forget_check(self) -> None:
         self._checked = ()
@@ -89,7 +94,7 @@ class Hook:
         return None
 
     def listing(self, directory: str) -> dict[str, bool] | None:
-        """Each name, and whether it is a plain file. None where the directory has to be looked at."""
+        """Return each name and whether it is a plain file, or None if the directory has to be read."""
         path = f"{directory}/"
         if not self._starting or not path.startswith(self.roots):
             return None
@@ -105,13 +110,13 @@ class Hook:
             self._append(record)
 
     def keep_journal(self, path: str) -> None:
-        """It begins with what has been noted so far."""
+        """Start a journal, with what has been noted so far."""
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
         self.journal = path
         self._append(b"".join(self._noted.copy()))
 
     def _append(self, records: bytes) -> None:
-        if self.journal:  # opened each time, since programs close descriptors that they do not know
+        if self.journal:  # It is opened each time, since programs close descriptors that they do not know.
             with suppress(OSError, file.Refused):
                 descriptor = file.open_private(self.journal, os.O_WRONLY | os.O_APPEND)
                 try:
@@ -128,7 +133,7 @@ class Finder(FileFinder):
         except LookupError:
             spec = super().find_spec(fullname, target)
             for directory in (spec and spec.submodule_search_locations) or ():
-                current.listing(directory)  # so that it is noted
+                current.listing(directory)  # This notes it in the journal.
         # Any other module gets a loader that is untouched, so that a traceback through it shows no frame of ours.
         if spec and type(loader := spec.loader) is SourceFileLoader and current.fresh_entry(loader.path):
             vars(loader)["get_code"] = partial(_get_code_once, loader)
@@ -140,10 +145,12 @@ class Finder(FileFinder):
         super().invalidate_caches()
 
     def _from_listings(self, hook: Hook, fullname: str) -> ModuleSpec | None:
-        """Raises LookupError where they leave any doubt."""
+        """Find a module in the cached listings, and raise LookupError if they leave any doubt."""
         if (names := hook.listing(self.path)) is None:
             raise LookupError
-        directory, stem, package = self.path, fullname.rpartition(".")[2], None
+        directory = self.path
+        stem = fullname.rpartition(".")[2]
+        package = None
         if stem in names:
             directory = f"{directory}/{stem}"
             names, stem, package = hook.listing(directory) or {}, "__init__", [directory]
@@ -161,7 +168,7 @@ class Finder(FileFinder):
 
 
 def _get_code_once(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-    """The loader is Python's own from then on, also to pickle and inspect."""
+    """Return the cached code. The loader is Python's own from then on, also to pickle and inspect."""
     vars(loader).pop("get_code", None)
     content = current.content(loader.path) if current and fullname == loader.name else None
     return marshal.loads(content) if content else loader.get_code(fullname)
@@ -172,7 +179,7 @@ def install(path: str, journal: str, roots: Sequence[str]) -> Hook:
     if current:
         sys.path_hooks.remove(current)
     current = Hook(path, journal, roots)
-    # Behind those of other packages, and ahead of Python's two, which both look at the path.
+    # The hook goes behind those of other packages, and ahead of Python's two, which both look at the path.
     sys.path_hooks.insert(sys.path_hooks.index(zipimporter) if zipimporter in sys.path_hooks else 0, current)
     for directory, finder in list(sys.path_importer_cache.items()):
         if type(finder) is FileFinder and f"{directory}/".startswith(current.roots):
@@ -181,13 +188,13 @@ def install(path: str, journal: str, roots: Sequence[str]) -> Hook:
 
 
 def begin(directory: str) -> Hook:
-    """In an agent."""
+    """Install the hook in an agent."""
     from daskslurm.imports import places
 
     return install(os.path.join(directory, file.name()), "", places.roots(directory))
 
 
-def _script_has_namesake(modules: set[str]) -> bool:
+def _script_shadows(modules: set[str]) -> bool:
     script = sys.argv[0]
     with suppress(OSError):
         names = os.listdir("." if script in ("", "-", "-c", "-m") else os.path.dirname(os.path.realpath(script)))
@@ -196,14 +203,14 @@ def _script_has_namesake(modules: set[str]) -> bool:
 
 
 def inherit(loaded_before: set[str]) -> None:
-    """Not in a Python of another environment, nor where a module that we have loaded would hide one of the user's."""
+    """Install the parent's hook, except in another environment or where our imports would hide a user's module."""
     ours = sys.modules.keys() - loaded_before
-    if not sys.flags.safe_path and _script_has_namesake(ours - {"daskslurm"}):
+    if not sys.flags.safe_path and _script_shadows(ours - {"daskslurm"}):
         for name in ours:
             del sys.modules[name]
-        os.environ.pop(VARIABLE, None)  # multiprocessing's children could not tell where the script is
+        os.environ.pop(VARIABLE, None)  # multiprocessing's children could not tell where the script is.
         return
-    with suppress(ValueError, TypeError):  # the variable of another release
+    with suppress(ValueError, TypeError):  # Another release may have set the variable.
         path, journal, roots = json.loads(os.environ[VARIABLE])
         if not current and os.path.basename(path) == file.name():
             install(path, journal, roots)

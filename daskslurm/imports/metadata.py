@@ -11,7 +11,7 @@ from typing import Any
 from daskslurm.imports.hook import Hook
 
 # Before Python 3.12, Dask uses the backport.
-_LIBRARIES = ("importlib.metadata", *["importlib_metadata"] * (sys.version_info < (3, 12)))
+_LIBRARIES = ["importlib.metadata"] if sys.version_info >= (3, 12) else ["importlib.metadata", "importlib_metadata"]
 
 
 def _reader(hook: Hook, usual: Callable[[Any, str], str | None]) -> Callable[[Any, str], str | None]:

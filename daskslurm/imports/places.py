@@ -1,4 +1,4 @@
-"""Which directories are cached: those that packages are installed in, where that can save time."""
+"""The directories that packages are installed in are cached, where that can save time."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ _IMAGES = ("fuse.squashfuse", "fuse.fuse-overlayfs", "fuse.fuse2fs")
 
 
 def is_installed(path: str) -> bool:
-    """Not through a link to a directory of the user's."""
+    """Return whether the path is an installed package's, and not a link to a directory of the user's."""
     real = Path(os.path.realpath(path))
     return bool(_SITES & set(real.parts)) or real.is_relative_to(os.path.realpath(_standard_library()))
 
@@ -26,7 +26,7 @@ def is_shared(path: str) -> bool:
 
 
 def roots(cache_directory: str) -> list[str]:
-    """Each ends in a slash. A node's own disk is faster than a cache on a shared one, so it is then left alone."""
+    """Return the directories to cache, each with a final slash. A local one is not cached on a slower, shared disk."""
     found = [path for path in sys.path if os.path.basename(path) in _SITES or path == _standard_library()]
     local_too = not is_shared(cache_directory)
     return [
@@ -37,5 +37,5 @@ def roots(cache_directory: str) -> list[str]:
 
 
 def _keeps_times(path: str) -> bool:
-    """In an image, times are whole seconds that its maker chose, and tell no two builds apart."""
+    """Return False for an image, whose times are whole seconds that its maker chose and tell no two builds apart."""
     return bool(os.stat(path).st_ctime_ns % 10**9)

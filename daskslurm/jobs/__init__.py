@@ -1,1 +1,1 @@
-"""On a login node: submitting, finding, waiting for and controlling clusters."""
+"""What runs on a login node: submitting, finding, waiting for and controlling clusters."""

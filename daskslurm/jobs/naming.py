@@ -6,19 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from daskslurm import polling
 from daskslurm.errors import DaskSlurmError, UsageError
 from daskslurm.jobs import control, lookup, waiting
-from daskslurm.jobs.lookup import JobStatus
+from daskslurm.jobs.status import ClusterStatus, State
 from daskslurm.protocol.hellos import Ping
-from daskslurm.rundir import names, store
+from daskslurm.rundir import names
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.rundir.records import Claim, Outcome, Request
 
-# For another process to submit its job. After that it is taken for dead.
-_PATIENCE = 180.0
+# Another process gets this long to submit its job, and is then taken for dead.
+_CLAIM_TIMEOUT = 180.0
 
 
-def obtain(name: str, start: Callable[[], JobDirectory], own: JobDirectory | None = None) -> JobStatus | None:
+def obtain(name: str, start: Callable[[], JobDirectory], own: JobDirectory | None = None) -> ClusterStatus | None:
     """Return the live cluster of that name, or else call `start` and give the name to its job.
 
     `own` is the job that this process starts a cluster in, which may have got the name when it was submitted.
@@ -29,7 +30,7 @@ def obtain(name: str, start: Callable[[], JobDirectory], own: JobDirectory | Non
                 return found
             start()
             break
-        if claim.job and (found := lookup.holder(name)) and waiting.goes_on(found):
+        if claim.job and (found := lookup.holder(name)) and waiting.stays_live(found):
             return found
         if _take(name, number + 1):
             _start_as(name, number + 1, start)
@@ -38,9 +39,9 @@ def obtain(name: str, start: Callable[[], JobDirectory], own: JobDirectory | Non
 
 
 @contextmanager
-def turn_in(job: JobDirectory) -> Iterator[None]:
-    """One process at a time looks for a held job's cluster, and starts it."""
-    key = f"_{job.cluster}-{job.id}"  # no name begins so
+def locked(job: JobDirectory) -> Iterator[None]:
+    """Let one process at a time look for a held job's cluster, and start it."""
+    key = f"_{job.cluster}-{job.id}"  # No cluster's name begins with an underscore.
     number = next(number + 1 for number, _ in _settled_claims(key) if _take(key, number + 1))
     try:
         yield
@@ -50,29 +51,28 @@ def turn_in(job: JobDirectory) -> Iterator[None]:
 
 
 def _settled_claims(name: str) -> Iterator[tuple[int, Claim]]:
-    """Endless: the latest claim, each time that no process is starting a cluster under it."""
-    awaited, give_up = 0, 0.0
-    for pause in store.pauses(first=0.05, longest=0.5):
+    """Yield the latest claim, each time that no process is starting a cluster under it."""
+    awaited, deadline = 0, 0.0
+    for _ in polling.poll(first=0.05, longest=0.5):
         number, claim = names.latest(name)
         if number != awaited:
-            awaited, give_up = number, time.monotonic() + _PATIENCE
-        if not _is_under_way(claim) or time.monotonic() > give_up:
+            awaited, deadline = number, time.monotonic() + _CLAIM_TIMEOUT
+        if not _is_under_way(claim) or time.monotonic() > deadline:
             yield number, claim
-        time.sleep(pause)
 
 
 def _take(name: str, number: int) -> bool:
     return names.take(name, number, Claim(host=socket.gethostname(), pid=os.getpid()))
 
 
-def _serving_in(job: JobDirectory, name: str) -> JobStatus | None:
-    """Only an answer counts: a run that was killed has left no record of its end, and must not block the next."""
+def _serving_in(job: JobDirectory, name: str) -> ClusterStatus | None:
+    """Return the job's cluster of that name if its head answers. A killed one has left no record of its end."""
     for run in job.runs():
         with suppress(DaskSlurmError):
             request = None if run.read(Outcome) else run.read(Request)
             answer = request and request.settings.get("name") == name and control.ask(run, Ping)
             if answer and not answer.stopping:
-                return JobStatus(job, lookup.RUNNING, run=run)
+                return ClusterStatus(job, State.RUNNING, run=run)
     return None
 
 
@@ -91,7 +91,7 @@ def _start_as(name: str, number: int, start: Callable[[], JobDirectory]) -> None
 
 
 def claim(name: str | None, start: Callable[[], JobDirectory], own: JobDirectory | None = None) -> None:
-    """For the verbs that always start a cluster."""
+    """Start a cluster under that name, and raise if a live one has it."""
     if not name:
         start()
     elif found := obtain(name, start, own):

@@ -1,4 +1,4 @@
-"""`up` as a batch job."""
+"""Submitting `up` as a batch job."""
 
 import re
 import sys
@@ -7,23 +7,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from daskslurm import codec
-from daskslurm.batch.script import directives, python, write
 from daskslurm.errors import UsageError
 from daskslurm.jobs import lookup, scaling
-from daskslurm.jobs.lookup import JobStatus
+from daskslurm.jobs.status import ClusterStatus, State
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.rundir.records import Submission
 from daskslurm.settings import kinds, secret_flags
 from daskslurm.settings.options import OPTIONS, Settings, flag
 from daskslurm.slurm import batch, clusters, commands
 from daskslurm.slurm import job as slurm_job
-from daskslurm.slurm.queue import Entry
+from daskslurm.slurm.job import SlurmJob
+from daskslurm.slurm.script import directives, python, write
 
 _NOT_ONE_JOB_HERE = re.compile(r"-[aW]|--(array|wait|test-only)(=|$)")
 
 
 def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
-    """Only what was given: the job reads the same config files and variables."""
+    """Return flags for the given options alone, since the job reads the same config files and variables."""
     flags = []
     for name, value in given.items():
         option = OPTIONS[name]
@@ -42,18 +42,18 @@ def _flags(given: Mapping[str, Any], settings: Settings) -> list[str]:
 def script(given: Mapping[str, Any], settings: Settings, command: Sequence[str], to_keep: bool = False) -> str:
     if settings.local:
         raise UsageError("a submitted job cannot be local", "use `daskslurm up --local`")
-    scaling.from_the_start(settings)
+    scaling.initial_requests(settings)
     arguments = [*_flags(given, settings), *(["--", *command] if command else [])]
     return write(settings, python(settings), arguments, secret_flags.as_variables(given), to_keep)
 
 
-def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> JobStatus:
+def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str]) -> ClusterStatus:
     content = script(given, settings, command)
     for argument in filter(_NOT_ONE_JOB_HERE.match, settings.sbatch_arg):
         raise UsageError(f"a job submitted with {argument} cannot be followed", "use --print, and sbatch the script")
     commands.require("sbatch")
-    here = clusters.local()  # fails before a job exists if the controller is away
-    lookup.everything()  # prunes
+    here = clusters.local()  # If the controller is away, this fails before a job exists.
+    lookup.prune()
     submitted = batch.submit(content, directives(settings))
     if submitted.remarks:
         print(submitted.remarks, file=sys.stderr)
@@ -65,4 +65,4 @@ def submit(given: Mapping[str, Any], settings: Settings, command: Sequence[str])
     except BaseException:
         slurm_job.cancel(job.full_id)
         raise
-    return JobStatus(job, lookup.PENDING, Entry(job.id, "PENDING", 0, None, None, "None"))
+    return ClusterStatus(job, State.PENDING, SlurmJob(job.id, "PENDING", "None"))

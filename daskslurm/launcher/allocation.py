@@ -7,11 +7,11 @@ from daskslurm import text
 from daskslurm.rundir.records import Request
 from daskslurm.slurm import nodes as slurm_nodes
 from daskslurm.slurm import task
-from daskslurm.slurm.job import Job
+from daskslurm.slurm.job import SlurmJob
 from daskslurm.slurm.nodes import Node
 
 
-def described(request: Request, job: Job, nodes: dict[str, Node], environ: Mapping[str, str]) -> Request:
+def described(request: Request, job: SlurmJob, nodes: dict[str, Node], environ: Mapping[str, str]) -> Request:
     shares = job.shares
     return replace(
         request,
@@ -31,20 +31,20 @@ def described(request: Request, job: Job, nodes: dict[str, Node], environ: Mappi
     )
 
 
-def _cpus(job: Job, nodes: dict[str, Node]) -> dict[str, int]:
+def _cpus(job: SlurmJob, nodes: dict[str, Node]) -> dict[str, int]:
     return {name: share.cpus for name, share in job.shares.items() if share.cpus and name in nodes}
 
 
-def _cpus_to_use(job: Job, nodes: dict[str, Node], environ: Mapping[str, str]) -> dict[str, int]:
-    """Slurm hands out whole cores and counts all their threads, even to a job that wants one of each."""
+def _cpus_to_use(job: SlurmJob, nodes: dict[str, Node], environ: Mapping[str, str]) -> dict[str, int]:
+    """Return each node's CPUs to use. Slurm counts all threads of a core, even for a job that wants one of each."""
     threads = 1 if "nomultithread" in environ.get("SLURM_HINT", "") else job.threads_per_core
     if not threads:
         return {}
     return {name: max(1, cpus // nodes[name].cpus_per_core) * threads for name, cpus in _cpus(job, nodes).items()}
 
 
-def _fractions(job: Job, nodes: dict[str, Node], environ: Mapping[str, str]) -> dict[str, float]:
-    """Where Slurm does not track memory and the job has named none, its part of the memory is its part of the CPUs."""
+def _fractions(job: SlurmJob, nodes: dict[str, Node], environ: Mapping[str, str]) -> dict[str, float]:
+    """Return the job's part of each node's CPUs, as its part of the memory where Slurm does not track that."""
     if "SLURM_MEM_PER_NODE" in environ or "SLURM_MEM_PER_CPU" in environ:
         return {}
     shares = job.shares
@@ -53,7 +53,7 @@ def _fractions(job: Job, nodes: dict[str, Node], environ: Mapping[str, str]) -> 
     }
 
 
-def _unused_memory(job: Job, nodes: dict[str, Node]) -> tuple[str, ...]:
+def _unused_memory(job: SlurmJob, nodes: dict[str, Node]) -> tuple[str, ...]:
     shares = job.shares
     for name, cpus in _cpus(job, nodes).items():
         node, memory = nodes[name], shares[name].memory

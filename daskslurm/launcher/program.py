@@ -24,8 +24,8 @@ def agent(run: RunDirectory, settings: Settings) -> list[str]:
 
 
 def _python(settings: Settings) -> list[str]:
-    """No shell runs it, but it may be written for one."""
-    if not settings.python or settings.scheduler == "here":  # then it is for the jobs
+    """Return the words of --python. No shell runs it, but it may be written for one."""
+    if not settings.python or settings.scheduler == "here":  # With `here`, it is meant for the jobs.
         return [sys.executable]
-    # Through env, which takes NAME=VALUE ahead of the program, and says so if there is no such program.
+    # env takes NAME=VALUE ahead of the program, and says so if there is no such program.
     return ["/usr/bin/env", *(os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(settings.python))]

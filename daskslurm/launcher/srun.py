@@ -10,13 +10,13 @@ from pathlib import Path
 
 from daskslurm.process import uptime
 from daskslurm.process.child import Child
-from daskslurm.process.writer import STALL_DEADLINE, Pipe
+from daskslurm.process.writer import STALL_TIMEOUT, Pipe
 from daskslurm.report import job_log
 from daskslurm.slurm import commands, step
 from daskslurm.slurm.step import TaskEnd
 
 _PREFIX = b"srun: "
-_PATIENCE_WHEN_STOPPED = 2.0
+_WAIT_WHEN_STOPPED = 2.0
 
 
 class Srun:
@@ -25,44 +25,44 @@ class Srun:
         self.last_relayed = ""
         self.folds_lines = False  # while every node may be saying the same of a Python that does not start
         self.found_no_controller = False
-        self.muted = False  # once the outcome is known, srun's remarks would only stand after the cause
+        self.muted = False  # Once the outcome is known, srun's remarks would only follow the cause.
         self.child: Child
         self._on_tasks_ended = on_tasks_ended
         self._loop = asyncio.get_running_loop()
         self._unfinished = b""
         self._seen: set[bytes] = set()
         self._relays_output = relays_output
-        self._patience = STALL_DEADLINE
+        self._wait_left = STALL_TIMEOUT
         self._errors = Pipe(self._relay, job_log.wait_for_room)
 
     async def start(self, argv: Sequence[str], environ: dict[str, str]) -> None:
-        # In a session of its own, since it would answer Ctrl-C with a status line, or with SIGKILL. It holds the
+        # It gets its own session, since it would answer Ctrl-C with a status line, or with SIGKILL. It holds the
         # pipe's other end too, so that our death is no broken pipe to it, which would kill every task.
         self.child = await Child.start(
             argv, env=environ, stderr=self._errors.write_end, pass_fds=[self._errors.read_end]
         )
         os.close(self._errors.write_end)
 
-    async def catch_up(self) -> None:
-        """With what it has said so far."""
+    async def read_pending(self) -> None:
+        """Handle what srun has written so far."""
         self._errors.drain()
         await asyncio.sleep(0)
 
     def hurry(self) -> None:
-        """After a stop signal, its output is not worth a long wait."""
-        self._patience = min(self._patience, _PATIENCE_WHEN_STOPPED)
+        """Shorten the wait for srun's output, as after a stop signal."""
+        self._wait_left = min(self._wait_left, _WAIT_WHEN_STOPPED)
 
     async def written(self) -> bool:
-        """Wait while a stalled file system or a slow reader holds its output up. Returns whether it had to."""
+        """Wait while a stalled file system or a slow reader holds its output up, and return whether it did."""
         began, waited = uptime.now(), False
-        while not self.child.exited.done() and self._is_held_up() and uptime.now() < began + self._patience:
+        while not self.child.exited.done() and self._is_held_up() and uptime.now() < began + self._wait_left:
             waited = True
             await asyncio.wait([self.child.exited], timeout=0.2)
-        self._patience -= uptime.now() - began
+        self._wait_left -= uptime.now() - began
         return waited
 
     async def end(self, linger: float) -> None:
-        """After a lost node, srun waits for a task that never ends. But it may also still hold the command's output."""
+        """End srun, which after a lost node waits for ever, once it has written the command's output."""
         exited = self.child.exited
         await asyncio.wait([exited], timeout=linger)
         while await self.written():
@@ -70,7 +70,7 @@ class Srun:
         for number in (signal.SIGTERM, signal.SIGKILL):
             self.child.signal(number)
             await asyncio.wait([exited], timeout=2)
-        await self.catch_up()
+        await self.read_pending()
 
     def _is_held_up(self) -> bool:
         if job_log.writer.busy or (self._relays_output and not select.select([], [1], [], 0)[1]):
@@ -87,7 +87,7 @@ class Srun:
         for line in pending.splitlines(keepends=True):
             if chunk and line.startswith(_PREFIX) and not line.endswith(b"\n"):
                 self._unfinished = line
-            elif not (line.startswith(_PREFIX) and self._understand(line.decode(errors="replace").strip())):
+            elif not (line.startswith(_PREFIX) and self._parse_line(line.decode(errors="replace").strip())):
                 kept.append(line)
         job_log.write_bytes(b"".join([line for line in kept if not self.folds_lines or self._is_new(line)]))
 
@@ -99,14 +99,14 @@ class Srun:
             self.last_relayed = line.decode(errors="replace").strip()
         return True
 
-    def _understand(self, line: str) -> bool:
-        """Returns whether the user can do without it."""
+    def _parse_line(self, line: str) -> bool:
+        """Take note of one of srun's lines, and return whether the user can do without it."""
         if step.NEEDLESS_REMARK in line:
             return True
         if ended := step.ended_tasks(line):
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._on_tasks_ended, *ended)
             return True
-        self.found_no_controller |= commands.tells_of_no_answer(line)
+        self.found_no_controller |= commands.is_unreachable_error(line)
         self.last_said = line.removeprefix(_PREFIX.decode())
         return self.muted

@@ -1,1 +1,1 @@
-"""This machine: its CPUs, memory, GPUs, networks, disks, software and counters."""
+"""Inspect this machine's CPUs, memory, GPUs, networks, disks, software and counters."""

@@ -1,4 +1,4 @@
-"""AMD's GPUs, from the kernel's KFD topology. Nothing here starts ROCm."""
+"""Find AMD's GPUs in the kernel's KFD topology. Nothing here starts ROCm."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from daskslurm.node.gpus import AMD, Gpu, named_in
 
 
 def find_gpus(granted: int | None, environ: Mapping[str, str], root: Path = Path("/")) -> tuple[list[Gpu], str]:
-    """Those that work, and what is wrong with the others. Both are empty without AMD's driver."""
+    """Return the GPUs that work, and what is wrong with the others. Both are empty without AMD's driver."""
     present = list(_present(root))
     if not present:
         return [], ""
@@ -24,7 +24,7 @@ def find_gpus(granted: int | None, environ: Mapping[str, str], root: Path = Path
 
 
 def visible_ids(environ: Mapping[str, str], present: list[str]) -> list[str] | None:
-    """In ROCr's terms. HIP's variable picks from what ROCr's has left."""
+    """Return the visible GPUs by ROCr's ids, or None for all. HIP's variable picks from those that ROCr's allows."""
     ids, picked = named_in(environ, "ROCR_VISIBLE_DEVICES"), named_in(environ, "HIP_VISIBLE_DEVICES")
     if picked is None:
         return named_in(environ, "CUDA_VISIBLE_DEVICES") if ids is None else ids
@@ -33,7 +33,7 @@ def visible_ids(environ: Mapping[str, str], present: list[str]) -> list[str] | N
 
 
 def _present(root: Path) -> Iterator[Gpu]:
-    """Numbered as ROCr does, which skips a GPU whose device it cannot open."""
+    """Yield the GPUs numbered as by ROCr, which skips a GPU whose device it cannot open."""
     topology = root / "sys/class/kfd/kfd/topology/nodes"
     index = 0
     for name in sorted(sysfs.names(topology), key=int):
@@ -61,7 +61,7 @@ def _properties(path: Path) -> dict[str, int]:
 
 
 def _can_open(device: Path) -> bool:
-    """A cgroup's refusal does not show in the file's mode."""
+    """Try to open the device, since a cgroup's refusal does not show in the file's mode."""
     try:
         os.close(os.open(device, os.O_RDWR))
     except OSError:

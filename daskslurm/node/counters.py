@@ -1,4 +1,4 @@
-"""Network counters: which ones mean trouble, reading them, and comparing two readings."""
+"""Read and compare the network counters that indicate trouble."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ LINK, OPERATION, RETRY, CONGESTION = "link error", "operation error", "loss or r
 # Retry counters rise by a few on a clean link.
 RETRY_THRESHOLD = 20
 
-# Class: counters, with the width in bits of those that stop at all ones.
+# These are the counters of each class. One that saturates has its width in bits after a slash.
 _PORT = {
     LINK: """symbol_error/16 link_error_recovery/8 link_downed/8 port_rcv_errors/16
         port_rcv_remote_physical_errors/16 local_link_integrity_errors/4 excessive_buffer_overrun_errors/4""",
@@ -29,10 +29,8 @@ _HARDWARE = {
 }
 # Drivers name their own statistics. The first pattern that matches a counter's name gives its class.
 _DRIVER = [
-    (
-        re.compile(r"xdp|xsk|steer_missed|(?<!un)corrected|err_lane|^(rx|tx)[-_]?(queue[-_])?\d+[._]"),
-        None,
-    ),  # and per-queue rows
+    # These are ignored, as are the rows of single queues.
+    (re.compile(r"xdp|xsk|steer_missed|(?<!un)corrected|err_lane|^(rx|tx)[-_]?(queue[-_])?\d+[._]"), None),
     (re.compile(r"crc|fcs|uncorrect|symbol_err|align|carrier|link_down|frame_err|length_err|jabber"), LINK),
     (re.compile(r"pause|ecn|xon|xoff|allowance"), CONGESTION),
     (re.compile(r"drop|discard|missed|out_of_buffer|no_buf|fifo|overrun|over_err"), RETRY),
@@ -75,7 +73,7 @@ def driver_class(name: str) -> str | None:
 
 
 def read_ports(root: Path = rdma.INFINIBAND) -> Reading:
-    """Only counters in the table are opened: on real adapters each read is a query to the firmware."""
+    """Read only the counters in the tables, since on a real adapter each read is a query to the firmware."""
     reading: Reading = {}
     for device, directory in rdma.port_directories(root):
         for folder, table in (("counters", _PORT), ("hw_counters", _HARDWARE)):
@@ -89,7 +87,7 @@ def read_ports(root: Path = rdma.INFINIBAND) -> Reading:
 
 def _value(path: Path) -> int | None:
     value = sysfs.number(path)
-    if value and path.name.endswith("_cqe_error"):  # it includes flushes, which closing any connection causes
+    if value and path.name.endswith("_cqe_error"):  # It includes flushes, which every close causes.
         return max(0, value - (sysfs.number(path.with_name(path.name.replace("_error", "_flush_error"))) or 0))
     return value
 
@@ -115,8 +113,10 @@ def compare(before: Reading, after: Reading) -> Comparison:
         elif new < old:
             rise, note = new, "reset"
         else:
-            rise, note = new - old, "saturated" if new == 2**counter.bits - 1 else ""
-        compared += not note
+            rise = new - old
+            note = "saturated" if new == 2**counter.bits - 1 else ""
+        if not note:
+            compared += 1
         if rise or note:
             changes.append(Change(counter.device, counter.name, counter.kind, rise, note))
     return Comparison(compared, changes)

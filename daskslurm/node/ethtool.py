@@ -1,4 +1,4 @@
-"""A driver's statistics, as `ethtool -S` shows them. The ioctl needs no privilege."""
+"""Read a driver's statistics, as `ethtool -S` does. The ioctl needs no privilege."""
 
 import ctypes
 import fcntl
@@ -14,7 +14,7 @@ _SPARE_ENTRIES = 4096
 
 
 def statistics(interface: str) -> dict[str, int]:
-    """Empty where the driver has none, or refuses."""
+    """Return the statistics by name, or none if the driver has none or refuses."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
 
         def ask(header: bytes, room: int) -> bytes:

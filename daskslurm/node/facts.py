@@ -1,4 +1,4 @@
-"""All that a plan needs to know of one node."""
+"""Gather all that a plan needs to know of one node."""
 
 import os
 import resource
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from daskslurm.node import cgroup, interfaces, inventory, rdma, software, spill
+from daskslurm.node import cgroup, interfaces, inventory, memory, rdma, software, spill
 from daskslurm.node.gpus import Gpu
 from daskslurm.node.interfaces import Interface
 from daskslurm.node.rdma import Port
@@ -19,7 +19,7 @@ THREAD_CAPS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
     *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"),
 )
-TELLING_VARIABLES = (
+REPORTED_VARIABLES = (
     *THREAD_CAPS,
     *("UCX_", "UCXPY_", "DASK_UCX__", "DASK_DISTRIBUTED__UCX__", "DASK_RMM__"),
     *("LD_LIBRARY_PATH", "CUDA_DEVICE_ORDER", "PYTHONHASHSEED", "CUDF_SPILL", "MALLOC_", "GLIBC_TUNABLES"),
@@ -28,15 +28,15 @@ _GPUDIRECT_MODULES = ("nvidia_peermem", "nv_peer_mem", "gdrdrv")
 
 
 @dataclass(frozen=True)
-class Grant:
-    """What the batch system says is ours here; None where it says nothing."""
+class GrantedResources:
+    """Slurm has given the job these resources on this node. A figure is None where Slurm gives none."""
 
     cpus: int | None = None
     memory: int | None = None
     gpus: int | None = None
     tasks: int = 1
     most_cpus: int | None = None  # if the job wants fewer threads of each core than it holds
-    fraction: float = 1  # of the memory, where the batch system does not track it
+    fraction: float = 1  # of the memory, where Slurm does not track it
     notebook_memory: int = 0  # what the process that asked for the cluster holds, if it runs here
 
 
@@ -45,7 +45,7 @@ class NodeFacts:
     name: str
     cpus: int
     memory: int
-    grant: Grant = Grant()
+    grant: GrantedResources = GrantedResources()
     gpus: tuple[Gpu, ...] = ()
     gpu_problem: str = ""
     ungranted_gpus: tuple[Gpu, ...] = ()
@@ -62,6 +62,14 @@ class NodeFacts:
     versions: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def granted_gpus(self) -> int:
+        return self.grant.gpus or len(self.gpus)
+
+    def worker_variables(self, settings: Settings) -> dict[str, str]:
+        """Return the variables that the site and the user give the workers here."""
+        return self.variables | settings.env | settings.worker_env
+
 
 def raise_limits() -> None:
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
@@ -72,14 +80,14 @@ def raise_limits() -> None:
 
 def gather(
     name: str,
-    grant: Grant,
+    grant: GrantedResources,
     settings: Settings,
     job_variables: Mapping[str, str],
     head_addresses: Iterable[str],
     is_head: bool,
     thorough: bool,
 ) -> NodeFacts:
-    """Unless `thorough`, skip the search for a UCX that the settings cannot use."""
+    """Return this node's facts. Unless `thorough`, skip the search for a UCX that the settings cannot use."""
     found = inventory.take(settings.device, grant.gpus, os.environ, job_variables)
     may_use_ucx = bool(found.gpus or found.ungranted) if settings.mode == "auto" else settings.mode != "tcp"
     versions = software.find_versions()
@@ -106,13 +114,13 @@ def gather(
         ports=tuple(rdma.find_ports()),
         ucx=ucx,
         memlock=None if memlock == resource.RLIM_INFINITY or os.geteuid() == 0 else memlock,
-        disk=spill.find_disk(settings.local_directory),
+        disk=spill.find_disk(settings.local_directory if settings.has_workers else None),
         versions=versions,
-        variables={name: value for name, value in os.environ.items() if name.startswith(TELLING_VARIABLES)},
+        variables={name: value for name, value in os.environ.items() if name.startswith(REPORTED_VARIABLES)},
     )
 
 
-def _cpus(grant: Grant) -> int:
+def _cpus(grant: GrantedResources) -> int:
     allowed = len(os.sched_getaffinity(0))
     if grant.cpus is None:
         return min(allowed, cgroup.cpu_quota() or allowed)
@@ -120,6 +128,5 @@ def _cpus(grant: Grant) -> int:
     return min(allowed, grant.cpus) if allowed < (os.cpu_count() or 0) else grant.cpus
 
 
-def _memory(grant: Grant) -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(filter(None, (physical, cgroup.memory_limit(), grant.memory)))
+def _memory(grant: GrantedResources) -> int:
+    return min(filter(None, (memory.physical(), cgroup.memory_limit(), grant.memory)))

@@ -1,4 +1,4 @@
-"""A GPU, and the variables that say which ones a process sees."""
+"""Describe a GPU, and read and write the variables that say which GPUs a process sees."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,16 +24,16 @@ class Gpu:
 
 
 def named_in(environ: Mapping[str, str], variable: str) -> list[str] | None:
-    """The GPUs that a variable lets a process see, or None if it sets no limit."""
+    """Return the GPUs that a variable lets a process see, or None if it sets no limit."""
     value = environ.get(variable)
-    if value is None or value == "NoDevFiles":  # Slurm's word for GPUs that it counts and cannot name
+    if value is None or value == "NoDevFiles":  # Slurm sets this for GPUs that it counts and cannot name.
         return None
     ids = [part.strip() for part in value.split(",") if part.strip()]
     return ids[: ids.index("-1")] if "-1" in ids else ids
 
 
 def showing(vendor: str, ids: list[str]) -> dict[str, str]:
-    """The variables with which a process sees these GPUs, in this order, and no other."""
+    """Return the variables with which a process sees only these GPUs, in this order."""
     if vendor == NVIDIA:
         return {"CUDA_VISIBLE_DEVICES": ",".join(ids)}
     # HIP applies each of the others to what ROCr has left, and Slurm sets them to ROCr's numbers.

@@ -1,4 +1,4 @@
-"""IPv4 addresses, the links under them, and the kernel's routes."""
+"""Find IPv4 addresses, the links under them, and the kernel's routes."""
 
 import ipaddress
 import socket
@@ -28,7 +28,7 @@ class Interface:
 
     @property
     def leads_out(self) -> bool:
-        """Could another node be reached through it?"""
+        """Return whether another node could be reached through this interface."""
         address = ipaddress.IPv4Address(self.address)
         return not (address.is_loopback or address.is_link_local or self.name.startswith(_CONTAINER_BRIDGES))
 
@@ -54,7 +54,7 @@ def _kind(device: Path) -> str:
 
 
 def source_for(destination: str) -> str | None:
-    """The address that the kernel would send from. Connecting a UDP socket sends nothing."""
+    """Return the address that the kernel would send from. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.connect((destination, 9))

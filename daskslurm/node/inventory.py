@@ -1,4 +1,4 @@
-"""Which of a node's GPUs are the job's."""
+"""Find out which of a node's GPUs are the job's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Inventory:
 
 
 def take(device: str, granted: int | None, environ: Mapping[str, str], exported: Mapping[str, str]) -> Inventory:
-    """`granted` is None without Slurm. `exported` holds the user's variables that srun was not given."""
+    """List the GPUs. `granted` is None without Slurm, and `exported` has the user's variables that srun did not get."""
     if device == "cpu":
         return Inventory()
     named = named_in(environ, "CUDA_VISIBLE_DEVICES") or (device == "gpu-plain" and amd.visible_ids(environ, []))
@@ -43,6 +43,6 @@ def _find(device: str, granted: int | None, environ: Mapping[str, str]) -> tuple
 
 
 def _by_name_alone(environ: Mapping[str, str]) -> list[Gpu]:
-    """For a container that hides both drivers' descriptions. A plain worker needs no more than its GPU's name."""
+    """Make GPUs from their ids, for a container that hides both drivers. A plain worker needs no more."""
     vendor = AMD if "ROCR_VISIBLE_DEVICES" in environ or "HIP_VISIBLE_DEVICES" in environ else NVIDIA
     return [Gpu(one, "", "unknown GPU", 0, vendor=vendor) for one in amd.visible_ids(environ, []) or ()]

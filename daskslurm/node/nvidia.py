@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, from NVML. Nothing here starts CUDA."""
+"""Find NVIDIA's GPUs through NVML. Nothing here starts CUDA."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def has_driver() -> bool:
-    """Much quicker than importing pynvml to find out."""
+    """Return whether NVML loads. This is much quicker than importing pynvml."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -21,7 +21,7 @@ def has_driver() -> bool:
 
 
 def find_gpus(granted: int | None, environ: Mapping[str, str] = os.environ) -> tuple[list[Gpu], str]:
-    """Those that work, and what is wrong with the others. If no variable names any, `granted` limits their number."""
+    """Return the GPUs that work, and what is wrong with the others. `granted` limits them if no variable does."""
     ids = named_in(environ, "CUDA_VISIBLE_DEVICES")
     if ids == []:
         return [], ""
@@ -45,9 +45,9 @@ def find_gpus(granted: int | None, environ: Mapping[str, str] = os.environ) -> t
 def _handle(nvml: Any, device: str) -> Any:
     if device.isdigit():
         return nvml.nvmlDeviceGetHandleByIndex(int(device))
-    if device.startswith("GPU-"):  # CUDA takes any unique start of a UUID, NVML only the whole
+    if device.startswith("GPU-"):  # CUDA takes any unique prefix of a UUID, and NVML only a whole one.
         for index in range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):  # it may be another job's GPU that fails
+            with suppress(nvml.NVMLError):  # It may be another job's GPU that fails.
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
                 if nvml.nvmlDeviceGetUUID(handle).startswith(device):
                     return handle
@@ -75,7 +75,7 @@ def _describe(nvml: Any, device: str) -> Gpu:
     memory = optional(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).total, 0)
     uuid = nvml.nvmlDeviceGetUUID(handle)
     return Gpu(
-        id=uuid if device.startswith("GPU-") else device,  # Dask and dask-cuda need the whole of a UUID
+        id=uuid if device.startswith("GPU-") else device,  # Dask and dask-cuda need a whole UUID.
         uuid=uuid,
         model=nvml.nvmlDeviceGetName(whole),
         memory=memory,

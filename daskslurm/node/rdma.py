@@ -1,4 +1,4 @@
-"""RDMA ports, from sysfs."""
+"""Find RDMA ports in sysfs."""
 
 import re
 from collections.abc import Iterator

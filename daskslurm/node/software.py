@@ -1,4 +1,4 @@
-"""Python packages and UCX on this node, found without importing or loading any."""
+"""Find Python packages and UCX on this node, without importing or loading any."""
 
 import os
 import platform
@@ -13,7 +13,18 @@ from pathlib import Path
 import daskslurm
 from daskslurm.node import sysfs
 
-PACKAGES = ("dask", "distributed", "dask_cuda", "distributed_ucxx", "rmm", "cupy", "numba", "bokeh")
+PACKAGES = (
+    "dask",
+    "distributed",
+    "dask_cuda",
+    "distributed_ucxx",
+    "raft_dask",
+    "rmm",
+    "cupy",
+    "numba",
+    "bokeh",
+    "netCDF4",
+)
 _OLDEST_UCX = (1, 19)
 # The libucx package opens these names, and silently takes its own copy of any that is missing.
 _UCX_LIBRARIES = ("libucp.so", "libuct.so", "libucs.so")
@@ -48,23 +59,23 @@ def find_versions() -> dict[str, str]:
 
 
 def _release(name: str, neighbours: list[str]) -> str:
-    pattern = re.compile(rf"{name}(?:_cu(?:da)?\d+x?)?-([^-]+)\.dist-info")
+    pattern = re.compile(rf"{name}(?:_cu(?:da)?\d+x?)?-([^-]+)\.dist-info", re.IGNORECASE)
     return next((match[1] for match in map(pattern.fullmatch, neighbours) if match), "unknown")
 
 
 def oldest_ucx(versions: dict[str, str]) -> tuple[int, int]:
-    """The oldest that the installed ucxx accepts."""
+    """Return the oldest version of UCX that the installed ucxx accepts."""
     return (1, 18) if versions.get("distributed_ucxx", "").startswith(("0.49.", "0.50.", "0.51.")) else _OLDEST_UCX
 
 
 def find_ucx(prefix: str | None, oldest: tuple[int, int] = _OLDEST_UCX, cuda: bool = False) -> Ucx:
-    """With `cuda`, the wheel's UCX is preferred to one on PATH that cannot move GPU memory."""
+    """Choose a UCX. With `cuda`, the wheel's is preferred to one on PATH that cannot move GPU memory."""
     if prefix:
         return _inspect(Path(os.path.expandvars(prefix)), oldest)
     program = shutil.which("ucx_info")
     wheel = _package_directory("libucx")
     places = [Path(program).resolve().parent.parent] if program else []
-    if not wheel:  # in a conda environment, ucxx is linked to the UCX beside it
+    if not wheel:  # In a conda environment, ucxx is linked to the UCX beside it.
         places.append(Path(sys.prefix))
     found = [_inspect(place, oldest) for place in places]
     problem = found[0].problem if program else ""

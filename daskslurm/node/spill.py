@@ -1,4 +1,4 @@
-"""Where workers spill: a private directory, on node-local disk if there is any."""
+"""Choose where workers spill: a private directory, on node-local disk if there is any."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Reading the kernel's one-value files, any of which may be absent or refuse to be read."""
+"""Read the kernel's one-value files, any of which may be absent or unreadable."""
 
 import os
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Pure decisions: from node facts and settings to what each node runs."""
+"""Decide what each node runs, from its facts and the settings. Nothing here has side effects."""

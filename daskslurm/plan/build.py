@@ -1,4 +1,4 @@
-"""Facts and settings in, a plan out."""
+"""Make a plan from the nodes' facts and the settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,13 +7,13 @@ from daskslurm import text
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.interfaces import Interface
 from daskslurm.plan import allocator, checks, devices, modes, sizing, threads
-from daskslurm.plan.model import ARENAS, Host, NodePlan, Plan, Role, Shared, WorkerShape, for_each
+from daskslurm.plan.model import ClusterInfo, NodePlan, Plan, Role, SharedPlan, WorkerShape, for_each
 from daskslurm.plan.network import Network, published
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, Settings
 
 _NO_SPILLING = Role(config={"distributed.worker.memory.target": False, "distributed.worker.memory.spill": False})
 # Dask takes source as a preload. Under security none the command may run in a Python that has Dask alone.
-_PATIENT_UCX = "try: from daskslurm.runtime.comm_ucx import dask_setup\nexcept ImportError: pass"
+_UCX_PRELOAD = "try: from daskslurm.comm.ucx import dask_setup\nexcept ImportError: pass"
 
 
 def make_plan(
@@ -23,7 +23,10 @@ def make_plan(
     collections: tuple[str, ...] = (),
     others: Sequence[Interface] = (),
 ) -> Plan:
-    """`nodes` has the head first. `others` are its ends of networks that later jobs may prefer. Raises `Refusal`."""
+    """Plan a cluster's first job, or raise `Refusal`.
+
+    `nodes` has the head first. `others` are its interfaces on networks that later jobs may prefer.
+    """
     head = nodes[0]
     for_each(nodes, lambda node: checks.check_node(node, nodes, settings, head))
     mode, reason = modes.choose(nodes, settings)
@@ -43,14 +46,14 @@ def make_plan(
         interfaces=tuple(dict.fromkeys([network.head.name, outward.name])),
         other_addresses=tuple(one.address for one in others),
     )
-    scheduler = _layer(_process_env(head, hash_seed(head), shapes[head.name]), devices.for_scheduler(head))
+    scheduler = _layer(_process_env(head, hash_seed(head), shapes[head.name], settings), devices.for_scheduler(head))
     command = role(Role({"PYTHONUNBUFFERED": "1"}), Role())
     if mode.ucx and settings.security == "none":
-        command = _with_client_preload(command, _PATIENT_UCX)
+        command = _with_client_preload(command, _UCX_PRELOAD)
     suffix = "+daskslurm" if settings.security == "auth" else ""
     protocol = "tls" if settings.security == "tls" else f"tcp{suffix}"
     return Plan(
-        shared=Shared(
+        shared=SharedPlan(
             mode=mode.name,
             protocol=protocol,
             worker_protocol=f"ucx{suffix}" if mode.ucx else protocol,
@@ -70,25 +73,29 @@ def make_plan(
     )
 
 
-def make_joining_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings, host: Host) -> Plan:
-    """For a job that adds its nodes to a cluster, in that cluster's mode. Raises `Refusal`."""
-    mode = modes.MODES[host.shared.mode]
-    for_each(nodes, lambda node: checks.check_node(node, nodes, settings, host))
+def make_joining_plan(nodes: Sequence[NodeFacts], network: Network, settings: Settings, cluster: ClusterInfo) -> Plan:
+    """Plan a job that adds its nodes to a cluster, in that cluster's mode, or raise `Refusal`."""
+    mode = modes.MODES[cluster.shared.mode]
+    for_each(nodes, lambda node: checks.check_node(node, nodes, settings, cluster))
     mode.check_joining(nodes, settings)
 
     def shape(node: NodeFacts) -> tuple[WorkerShape, ...]:
         workers = sizing.shape_workers(node, settings, is_head=False, ucx=mode.ucx)
-        # Two jobs may share a host.
-        return tuple(replace(one, name=f"{node.name}@{host.shared.job}-{index}") for index, one in enumerate(workers))
+        name = f"{node.name}@{cluster.shared.job}"  # Two jobs may share a host.
+        if settings.worker_name and len(nodes) == 1:
+            name = settings.worker_name
+            if len(workers) == 1:
+                return (replace(workers[0], name=name),)
+        return tuple(replace(one, name=f"{name}-{index}") for index, one in enumerate(workers))
 
     shapes = for_each(nodes, shape)
-    fork, tuning = settings.start_method == "forkserver", settings.tuning == "on"
+    fork = settings.start_method == "forkserver"
     return Plan(
-        shared=replace(host.shared, preload=settings.preload, fork=fork, tuning=tuning),
+        shared=replace(cluster.shared, preload=settings.preload, fork=fork, tuning=settings.tuning == "on"),
         reason="",
         network=str(network),
         nodes=for_each(
-            nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, host.hash_seed)
+            nodes, lambda node: _plan_node(node, shapes[node.name], network, mode, settings, cluster.hash_seed)
         ),
         scheduler_role=Role(),
         command_role=Role(),
@@ -118,8 +125,7 @@ def _plan_node(
     node: NodeFacts, workers: tuple[WorkerShape, ...], network: Network, mode: modes.Mode, settings: Settings, seed: str
 ) -> NodePlan:
     member = network.members[node.name]
-    arenas = allocator.arenas(node, workers, settings)
-    ours = _layer(_process_env(node, seed, workers), Role({ARENAS: str(arenas)} if arenas else {}))
+    ours = _process_env(node, seed, workers, settings)
     if checks.cannot_spill(node, settings):
         ours = _layer(ours, _NO_SPILLING)
     ours = _layer(ours, devices.for_workers(node, settings))
@@ -132,17 +138,19 @@ def _plan_node(
         workers=workers,
         worker_role=_role(node, member.name, mode, settings, ours, _for_workers(settings)),
         memory=node.memory,
+        granted_gpus=node.granted_gpus,
         keeps_memory=allocator.keeps_memory(node, settings),
-        arenas=arenas,
+        has_one_arena=allocator.has_one_arena(node, workers, settings),
+        notes=(*threads.notes(node, settings), *mode.notes(node, settings)),
     )
 
 
-def _process_env(node: NodeFacts, seed: str, workers: Sequence[WorkerShape]) -> Role:
-    """What Dask's nanny would set, had the libraries not been loaded before the fork."""
-    env = threads.caps(node, workers)
+def _process_env(node: NodeFacts, seed: str, workers: Sequence[WorkerShape], settings: Settings) -> Role:
+    """Return the variables that Dask's nanny would set too late, since libraries are loaded before the fork."""
+    env = threads.caps(node, workers, settings)
     # An idle OpenBLAS thread spins for 2**28 cycles, a tenth of a second, from the import on. This is the exponent.
     env["OPENBLAS_THREAD_TIMEOUT"] = "20"
-    return Role(env | allocator.as_under_nanny(node) | {"PYTHONHASHSEED": seed})
+    return Role(env | allocator.environment(node, workers, settings) | {"PYTHONHASHSEED": seed})
 
 
 def _layer(*weakest_first: Role) -> Role:
@@ -157,7 +165,7 @@ def _with_client_preload(role: Role, module: str) -> Role:
     modules_key, arguments_key = CLIENT_PRELOAD_KEYS
     modules, arguments = role.config.get(modules_key) or [], role.config.get(arguments_key)
     config = {modules_key: [*([modules] if isinstance(modules, str) else modules), module]}
-    if arguments and not isinstance(arguments[0], str):  # a list for each module
+    if arguments and not isinstance(arguments[0], str):  # There is a list for each module.
         config[arguments_key] = [*arguments, []]
     return _layer(role, Role(config=config))
 

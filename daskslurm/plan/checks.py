@@ -1,4 +1,4 @@
-"""What stops a node from taking part in any mode, and what only deserves a warning."""
+"""Check what every mode needs of a node, and warn of lesser problems."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,8 +6,9 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.spill import LOW_SPACE
 from daskslurm.plan import devices, ucx_variables
-from daskslurm.plan.model import Host
+from daskslurm.plan.model import ClusterInfo
 from daskslurm.plan.modes import Mode
+from daskslurm.plan.ucx_variables import Capability
 from daskslurm.settings.options import Settings
 
 _SAME_EVERYWHERE = ("python", "dask", "distributed", "daskslurm")
@@ -19,7 +20,7 @@ def _comparable(name: str, version: str) -> str:
     return ".".join(version.split(".")[:2]) if name == "python" else version
 
 
-def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings, head: NodeFacts | Host) -> None:
+def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings, head: NodeFacts | ClusterInfo) -> None:
     for name in _SAME_EVERYWHERE:
         if name not in node.versions:
             raise DaskSlurmError(f"{name} is not installed", _ONE_ENVIRONMENT)
@@ -34,7 +35,7 @@ def check_node(node: NodeFacts, nodes: Sequence[NodeFacts], settings: Settings, 
 
 
 def cannot_spill(node: NodeFacts, settings: Settings) -> bool:
-    """Files in memory count against the job's limit, and no worker's monitor sees them."""
+    """Return whether only tmpfs was found. Its files count against the job's limit, and no worker sees that."""
     return node.disk.kind == "memory" and not settings.local_directory
 
 
@@ -42,7 +43,7 @@ def warnings(node: NodeFacts, mode: Mode, settings: Settings) -> Iterator[str]:
     if not settings.has_workers:
         return
     yield from devices.warnings(node, settings, mode.ucx)
-    yield from _out_of_reach(node, settings)
+    yield from _unusable_resources(node, settings)
     if cannot_spill(node, settings):
         yield "spilling is off, as no disk was found; pass a --local-directory, such as one in your scratch space"
     elif node.disk.kind != "local":
@@ -51,17 +52,18 @@ def warnings(node: NodeFacts, mode: Mode, settings: Settings) -> Iterator[str]:
         yield f"{where}, so spilling {effect}; pass a --local-directory on node-local disk"
     if node.disk.free < LOW_SPACE:
         yield f"the spill disk at {node.disk.path} is full; pass another --local-directory"
-    variables = ucx_variables.of_workers(node, settings)
+    variables = node.worker_variables(settings)
     if ignored := sorted(name for name in variables if name.startswith(("DASK_UCX__", "DASK_DISTRIBUTED__UCX__"))):
         yield f"Dask ignores {', '.join(ignored)}; remove that spelling, as --mode sets UCX up"
     if mode.ucx:
-        needs = {"RDMA": mode.rdma, "GPU memory": devices.cuda_workers(node, settings), "NVLink": mode.needs_gpu}
+        cuda = devices.cuda_workers(node, settings)
+        needs = {Capability.RDMA: mode.rdma, Capability.GPU_MEMORY: cuda, Capability.NVLINK: mode.needs_gpu}
         yield from ucx_variables.warnings(node, settings, mode.name, needs)
         if node.ucx.problem:
             yield f"using the UCX from PyPI, as {node.ucx.problem}"
 
 
-def _out_of_reach(node: NodeFacts, settings: Settings) -> Iterator[str]:
+def _unusable_resources(node: NodeFacts, settings: Settings) -> Iterator[str]:
     lacking = []
     if node.grant.tasks > 1 and node.cpus < (node.grant.cpus or 0):
         lacking.append(f"{node.cpus} of {node.grant.cpus} CPUs")

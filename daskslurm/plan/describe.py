@@ -1,10 +1,10 @@
-"""A plan in words."""
+"""Describe a plan for the job log and for `--dry-run`."""
 
 import json
 from collections.abc import Callable, Iterator
 
 from daskslurm import text
-from daskslurm.node.facts import TELLING_VARIABLES
+from daskslurm.node.facts import REPORTED_VARIABLES
 from daskslurm.plan.model import NodePlan, Plan, Role
 from daskslurm.settings import kinds
 from daskslurm.settings.options import OPTIONS, Settings
@@ -20,9 +20,12 @@ def _span(values: list[int], show: Callable[[int], str] = text.size) -> str:
 def workers(node: NodePlan) -> str:
     if not node.workers:
         return "no workers"
-    threads = _span([worker.threads for worker in node.workers], str)
+    threads = [worker.threads for worker in node.workers]
     limits = [worker.memory for worker in node.workers]
-    each = ["1 thread" if threads == "1" else f"{threads} threads", _span(limits) if any(limits) else "no memory limit"]
+    each = [
+        "1 thread" if max(threads) == 1 else f"{_span(threads, str)} threads",
+        _span(limits) if any(limits) else "no memory limit",
+    ]
     gpus = [worker.gpu for worker in node.workers if worker.gpu]
     if gpus and gpus[0].plain:
         return f"{text.count(len(gpus), 'plain GPU worker')} ({', '.join(each)})"
@@ -45,18 +48,23 @@ def shapes(plan: Plan, most: int) -> list[str]:
     return [f"  {line}" for line in text.few([f"{hosts}: {shape}" for hosts, shape in folded], most, " shapes")]
 
 
-def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
+def headline(plan: Plan) -> str:
     size = f"{text.count(len(plan.nodes), 'node')}, {text.count(plan.worker_count, 'worker')}"
+    return f"{size}, {mode(plan)}, network {plan.network}"
+
+
+def overview(plan: Plan, warnings: list[str], most: int) -> list[str]:
     return [
-        f"{size}, {mode(plan)}, network {plan.network}",
+        headline(plan),
         *([] if plan.shared.job else [f"  {plan.head.name}: scheduler"]),
         *shapes(plan, most),
+        *dict.fromkeys(f"  {note}" for node in plan.nodes.values() for note in node.notes),
         *(f"warning: {line}" for line in text.few([*plan.warnings, *warnings], most, "; see --dry-run")),
     ]
 
 
 def roles(plan: Plan, settings: Settings) -> Iterator[str]:
-    """Each role's effective settings, for --dry-run."""
+    """Yield each role's effective settings, for --dry-run."""
     secret = [name for name, option in OPTIONS.items() if option.kind in kinds.MAY_BE_SECRET]
     given = {key for name in secret for key in getattr(settings, name)}
     yield f"scheduler on {plan.head.name}"
@@ -70,7 +78,7 @@ def roles(plan: Plan, settings: Settings) -> Iterator[str]:
     for hosts, block in text.fold(described):
         yield f"workers on {hosts}"
         yield f"  listen  {plan.shared.worker_protocol}://"
-        if plan.shared.fork and (modules := plan.shared.collections + plan.shared.preload):
+        if modules := (plan.shared.collections if plan.shared.fork else ()) + plan.shared.preload:
             yield f"  preload {', '.join(modules)}"
         yield block
     yield f"command on {plan.head.name}"
@@ -78,14 +86,16 @@ def roles(plan: Plan, settings: Settings) -> Iterator[str]:
 
 
 def _role(role: Role, given: set[str]) -> Iterator[str]:
-    """A job log is often readable by others, so what the user gave is left out, but for Dask's own numbers."""
+    """Yield a role's settings. Others can often read a job log, so values that may be secret are hidden."""
     for name, value in sorted(role.env.items()):
-        hidden = name in given and not name.startswith(TELLING_VARIABLES)
+        hidden = name in given and not name.startswith(REPORTED_VARIABLES)
         yield f"  env     {name}={_HIDDEN if hidden else value}"
-    for label, values in (("set", role.config), ("option", role.options)):
-        for key, setting in sorted(values.items()):
-            dasks = label == "option" or key.startswith("distributed.")
-            hidden = key in given and not (
-                isinstance(setting, bool | None) or (dasks and isinstance(setting, int | float))
-            )
-            yield f"  {label:<7} {key}={_HIDDEN if hidden else json.dumps(setting, ensure_ascii=False)}"
+    for key, setting in sorted(role.config.items()):
+        yield f"  set     {key}={_shown(setting, key in given, is_dasks=key.startswith('distributed.'))}"
+    for key, setting in sorted(role.options.items()):
+        yield f"  option  {key}={_shown(setting, key in given, is_dasks=True)}"
+
+
+def _shown(value: object, is_given: bool, is_dasks: bool) -> str:
+    harmless = isinstance(value, bool | None) or (is_dasks and isinstance(value, int | float))
+    return _HIDDEN if is_given and not harmless else json.dumps(value, ensure_ascii=False)

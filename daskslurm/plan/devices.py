@@ -1,4 +1,4 @@
-"""What `--device` needs of a node, what each role sees of its GPUs, and what deserves a warning."""
+"""Check what `--device` needs of a node, and decide which GPUs each role sees."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.gpus import AMD, NVIDIA, showing
-from daskslurm.plan import ucx_variables
 from daskslurm.plan.model import Role
 from daskslurm.settings.options import Settings
 
@@ -17,7 +16,7 @@ _CUDF_TRUE = ("on", "true", "1")
 
 
 def cuda_workers(node: NodeFacts, settings: Settings) -> bool:
-    """Whether the node's workers are dask-cuda's."""
+    """Return whether the node's workers are dask-cuda's."""
     return bool(node.gpus) and settings.device != "gpu-plain"
 
 
@@ -74,7 +73,7 @@ def for_everyone(node: NodeFacts) -> Role:
 
 
 def for_scheduler(node: NodeFacts) -> Role:
-    """It unpickles graphs, and they may hold GPU objects."""
+    """Show the scheduler one GPU, since the graphs that it unpickles may hold GPU objects."""
     return Role(showing(node.gpus[0].vendor, [node.gpus[0].id])) if node.gpus else Role()
 
 
@@ -82,7 +81,7 @@ def for_workers(node: NodeFacts, settings: Settings) -> Role:
     if settings.device == "gpu-plain":
         # PyTorch's DataLoader starts processes, which a daemon may not.
         return Role(config={"distributed.worker.daemon": False})
-    variables = ucx_variables.of_workers(node, settings)
+    variables = node.worker_variables(settings)
     if node.gpus and node.gpus[0].memory and variables.get("CUDF_SPILL", "").lower() in _CUDF_TRUE:
         # dask-cuda sets cuDF's options from its keywords, over those from the variables.
         level = variables.get("CUDF_SPILL_STATS", "")

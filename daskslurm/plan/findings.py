@@ -1,4 +1,4 @@
-"""What the head asks of the workers before "ready" and for `doctor`, and what they find."""
+"""Define the checks that workers run before "ready" and for `doctor`, and their results."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ class Probe:
     worker: str
     peer: str | None
     gpu: bool  # ask CUDA which GPU the worker has
-    cuda: bool = False  # it is dask-cuda's, so it must be able to send device memory
-    gpu_peers: tuple[str, ...] = ()  # to whom it sends some
+    cuda: bool = False  # It is a dask-cuda worker, so it must be able to send device memory.
+    gpu_peers: tuple[str, ...] = ()  # the workers that it sends device memory to
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,15 @@ class Finding:
     library: str = ""
     gpu: str = ""
     gpu_error: str = ""
-    unreachable: str = ""  # the peer, for the worker
-    silent: str = ""  # the worker, for the scheduler
+    unreachable: str = ""  # why the worker cannot reach its peer
+    silent: str = ""  # why the scheduler cannot reach the worker
     device_error: str = ""  # why it cannot send device memory
     device_moved: bool = False
-    same_host: bool = False  # as a peer in another job
+    same_host: bool = False  # as its peer, where that is in another job
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One worker's rate to another."""
-
     worker: str
     peer: str
     device: bool  # GPU memory, not the host's

@@ -1,4 +1,4 @@
-"""From what a run has used to the sbatch flags that would have fitted it."""
+"""Work out the sbatch flags that would have fitted what a run has used."""
 
 import math
 from dataclasses import dataclass
@@ -22,13 +22,16 @@ class Used:
     memory: int  # that the job held
     worker_memory: int  # at the fullest one's peak
     head_memory: int  # the peaks of the scheduler and the command
-    seconds: float | None  # None while it runs
+    seconds: float | None  # None if the work has not been seen to end
+    program_memory: int = 0  # if every thread ran the largest program of any task at once
+    node_memory: int = 0  # the most that the whole job was seen to hold
     short_of_memory: bool = False
     idle: bool = False
 
 
 def sbatch_flags(used: Used) -> list[str]:
-    nodes, cpus, data = used.nodes, used.cpus, used.worker_memory * used.workers
+    nodes, cpus = used.nodes, used.cpus
+    data = used.worker_memory * used.workers
     if used.idle and nodes > 1:
         nodes = math.ceil(nodes / 2)
         data = data * used.nodes // nodes
@@ -44,10 +47,15 @@ def sbatch_flags(used: Used) -> list[str]:
 
 
 def _gibibytes(used: Used, data: int) -> int:
-    """The least at which the first node's workers hold `data` without spilling, beside its other processes."""
+    """Return the least memory at which the first node's workers hold `data` unspilled, beside its other processes."""
     for_workers = max(data / _SPILLS_AT, used.workers * COMFORTABLE_WORKER)
     # A peak that a limit has cut off says too little.
-    least = max((data + used.head_memory) * _MARGIN + _OUR_PROCESSES, used.memory * 2 if used.short_of_memory else 0)
+    least = used.memory * 2 if used.short_of_memory else 0.0
+    moved_here = data - used.worker_memory * used.workers  # from the nodes that are left out
+    ours = (data + used.head_memory) * _MARGIN + _OUR_PROCESSES
+    # The figure for programs is an upper bound, and they did fit in what the job held.
+    least = max(least, ours, min(ours + used.program_memory * _MARGIN, used.memory + moved_here))
+    least = max(least, (used.node_memory + moved_here) * _MARGIN)
     count = math.ceil(least / GIB)
     while count * GIB - reserved_memory(count * GIB, is_head=True) < for_workers:
         count += 1

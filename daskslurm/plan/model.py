@@ -1,4 +1,4 @@
-"""What a plan says."""
+"""Define the parts of a plan."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError
 
-if TYPE_CHECKING:  # the fork server needs none of it
+if TYPE_CHECKING:  # The fork server does not need this import.
     from daskslurm.node.facts import NodeFacts
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Refusal(DaskSlurmError):
 
 
 def for_each(nodes: Iterable["NodeFacts"], decide: Callable[["NodeFacts"], T]) -> dict[str, T]:
-    """Ask every node before refusing, so that one run names all who are at fault."""
+    """Call `decide` for every node before raising `Refusal`, so that one run names all the nodes at fault."""
     decided, refused = {}, {}
     for node in nodes:
         try:
@@ -39,7 +39,7 @@ def for_each(nodes: Iterable["NodeFacts"], decide: Callable[["NodeFacts"], T]) -
 
 @dataclass(frozen=True)
 class Role:
-    """How the scheduler, the workers or the command are set up."""
+    """The scheduler, the workers and the command each have their own variables, Dask config and keywords."""
 
     env: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class WorkerShape:
 
     @property
     def is_cuda(self) -> bool:
-        """Whether it is dask-cuda's."""
+        """Return whether this is a dask-cuda worker."""
         return self.gpu is not None and not self.gpu.plain
 
 
@@ -83,13 +83,15 @@ class NodePlan:
     worker_role: Role
     other_addresses: tuple[str, ...] = ()  # on which the scheduler listens too, for jobs that have yet to choose
     memory: int = 0  # the job's, on this node
+    granted_gpus: int = 0  # the job's, whether or not they have workers
     keeps_memory: bool = False
-    arenas: int = 0  # of glibc's allocator in each worker, if we choose them
+    has_one_arena: bool = False  # It is true if the plan sets ARENAS for the workers.
+    notes: tuple[str, ...] = ()  # why a default is not the usual one here
 
 
 @dataclass(frozen=True)
-class Shared:
-    """The part of a plan that every node is told."""
+class SharedPlan:
+    """Every node is sent this part of a plan."""
 
     mode: str
     protocol: str  # of the scheduler and the nannies
@@ -104,18 +106,18 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Host:
-    """What a job that joins must know of the cluster's first node, and of its plan."""
+class ClusterInfo:
+    """A job that joins must know this much of the cluster's first node and of its plan."""
 
     name: str
     versions: dict[str, str]
     hash_seed: str
-    shared: Shared
+    shared: SharedPlan
 
 
 @dataclass(frozen=True)
 class Plan:
-    shared: Shared
+    shared: SharedPlan
     reason: str  # why `auto` chose the mode
     network: str
     nodes: dict[str, NodePlan]  # the head first

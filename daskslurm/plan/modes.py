@@ -1,10 +1,10 @@
-"""The modes: what each needs of a node, and the Dask config that it gives each role.
+"""Define what each mode needs of a node, and the Dask config that it gives each role.
 
 No mode maps GPUs to NICs. UCX picks the nearest one itself, once a CUDA context exists.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +46,7 @@ class Mode:
             for_each(nodes, lambda node: self._check_node(node, settings, node is nodes[0]))
 
     def check_joining(self, nodes: Sequence[NodeFacts], settings: Settings) -> None:
-        """A group of CPU workers may join any mode."""
+        """Check the nodes of a job that joins. They need no GPU, since CPU workers may join in any mode."""
         if self.ucx:
             for_each(nodes, lambda node: self._check_node(node, settings, is_head=False))
 
@@ -77,7 +77,7 @@ class Mode:
             raise DaskSlurmError(cause, "ask for GPUs in the default compute mode, or use --mode tcp")
 
     def network(self, node: NodeFacts, interface: str) -> Role:
-        """Where UCX has only TCP between nodes, it would spread it over every network, the slow ones too."""
+        """Keep UCX to one interface where it has only TCP, or it would use every network, the slow ones too."""
         may_use_rdma = not self.transports and node.ucx.verbs and any(port.active for port in node.ports)
         if not self.ucx or may_use_rdma or "UCX_NET_DEVICES" in node.variables:
             return Role()
@@ -90,7 +90,12 @@ class Mode:
         # ucxx turns the cache off only after UCX has read its variables. A UCX that does not find CUDA's runtime,
         # as conda-forge's on its own, then takes GPU memory for the host's.
         defaults = {"UCX_WARN_UNUSED_ENV_VARS": "n", "UCX_MEMTYPE_CACHE": "n"}
-        if ucx_variables.of_workers(node, settings).get("UCXPY_PROGRESS_MODE", "thread").startswith("thread"):
+        if settings.local and node.ucx.version.startswith("1.20"):
+            # This release finds no route for TCP on loopback. Shared memory can serve if it reports a peer's death.
+            defaults["UCX_MM_ERROR_HANDLING"] = "y"
+        if self._needs_blocking_progress(node, settings):
+            defaults["UCXPY_PROGRESS_MODE"] = "blocking"
+        elif node.worker_variables(settings).get("UCXPY_PROGRESS_MODE", "thread").startswith("thread"):
             # Without these, an idle UCX process spins on most of a core.
             defaults |= {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
         env = {name: value for name, value in defaults.items() if name not in node.variables}
@@ -102,8 +107,18 @@ class Mode:
         config["distributed-ucxx.rmm.pool-size"] = pool or None
         return Role(env, config)
 
+    def _needs_blocking_progress(self, node: NodeFacts, settings: Settings) -> bool:
+        """With UCX's progress thread, RAFT gives up on any exchange that takes over 10 s."""
+        chosen = "UCXPY_PROGRESS_MODE" in node.worker_variables(settings)
+        return self.ucx and "raft_dask" in node.versions and cuda_workers(node, settings) and not chosen
+
+    def notes(self, node: NodeFacts, settings: Settings) -> Iterator[str]:
+        if self._needs_blocking_progress(node, settings):
+            cause = "UCX has no progress thread, since cuML and cuGraph time out with one"
+            yield f"{cause}; each GPU worker keeps a core busy, unless you pass --env UCXPY_PROGRESS_MODE=thread"
+
     def with_libraries(self, node: NodeFacts, role: Role) -> Role:
-        """Puts the chosen UCX first on whatever library path the role has."""
+        """Put the chosen UCX first on the role's library path."""
         if not self.ucx or not node.ucx.libraries or _SYSTEM_LIBRARIES.fullmatch(node.ucx.libraries):
             return role
         search = [node.ucx.libraries, (node.variables | role.env).get("LD_LIBRARY_PATH")]
@@ -122,7 +137,7 @@ MODES = {
 
 
 def choose(nodes: Sequence[NodeFacts], settings: Settings) -> tuple[Mode, str]:
-    """The mode, and for `auto` the reason."""
+    """Return the mode and, for `auto`, the reason for it."""
     if settings.mode != "auto":
         MODES[settings.mode].check(nodes, settings)
         return MODES[settings.mode], ""

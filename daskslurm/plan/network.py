@@ -1,4 +1,4 @@
-"""Which network the workers use, and which address login nodes are given."""
+"""Choose the workers' network, and the address that login nodes are given."""
 
 import fnmatch
 import ipaddress
@@ -58,7 +58,7 @@ def _usable(nodes: Sequence[NodeFacts]) -> dict[str, list[Interface]]:
 
 
 def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = False) -> list[Network]:
-    """Networks that span all nodes on paper, best first. Only a connection can show that one works."""
+    """Return the networks that seem to span all nodes, best first. Only a connection can show that one works."""
     head = nodes[0]
     usable = _usable(nodes)
     if len(nodes) == 1 and not wanted and (local or not usable[head.name]):
@@ -75,16 +75,10 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
         raise DaskSlurmError(cause, "leave out --interface, or pass one of those names or subnets")
 
     options = for_each(nodes, choices)
-    networks = []
-    strays: list[set[str]] = []
-    for anchor in options[head.name]:
-        members = {node.name: _towards(anchor, node, options[node.name], bool(wanted)) for node in nodes[1:]}
-        found = {name: member for name, member in members.items() if member}
-        strays.append(members.keys() - found.keys())
-        if len(found) == len(members):
-            networks.append(Network({head.name: anchor, **found}))
+    attempts = {anchor: _members(anchor, nodes[1:], options, bool(wanted)) for anchor in options[head.name]}
+    networks = [Network({head.name: anchor, **found}) for anchor, (found, missing) in attempts.items() if not missing]
     if not networks:
-        fewest = min(strays, key=len)
+        fewest = min((missing for _, missing in attempts.values()), key=len)
         fix = "run `daskslurm doctor` to see each node's interfaces, and exclude the odd ones"
         if len(fewest) == len(nodes) - 1 > 1 and _share_a_subnet([options[name] for name in fewest]):
             raise Refusal({head.name: DaskSlurmError(f"it is not on the network of {text.hosts(fewest)}", fix)})
@@ -95,26 +89,18 @@ def candidates(nodes: Sequence[NodeFacts], wanted: str | None, local: bool = Fal
 
 
 def towards_cluster(nodes: Sequence[NodeFacts], ends: Sequence[Interface], wanted: str | None) -> list[Network]:
-    """For a job that joins: the networks on which its nodes reach one of the scheduler's `ends` on paper."""
+    """Return the networks on which a joining job's nodes seem to reach one of the scheduler's interfaces, `ends`."""
     usable = {
         name: [one for one in pool if not wanted or _matches(one, wanted)] for name, pool in _usable(nodes).items()
     }
-    networks = []
-    strays: list[set[str]] = []
-    for end in ends:
-        members = {
-            node.name: _towards(end, node, usable[node.name], bool(wanted and usable[node.name])) for node in nodes
-        }
-        found = {name: member for name, member in members.items() if member}
-        strays.append(members.keys() - found.keys())
-        if len(found) == len(members):
-            networks.append(Network(found, end))
+    attempts = {end: _members(end, nodes, usable, bool(wanted)) for end in ends}
+    networks = [Network(found, end) for end, (found, missing) in attempts.items() if not missing]
     if not networks:
         cause = f"it is not on the cluster's network, {' or '.join(f'{end.name} ({end.subnet})' for end in ends)}"
         error = DaskSlurmError(cause, COMMON_NETWORK)
-        fewest = min(strays, key=len)
+        fewest = min((missing for _, missing in attempts.values()), key=len)
         raise Refusal(dict.fromkeys(sorted(fewest), error))
-    # A default route leads to every end, so first those that need no router.
+    # A default route leads to every interface, so the networks that need no router come first.
     return sorted(
         networks,
         key=lambda one: (bool(one.scheduler and one.scheduler.subnet == one.head.subnet), one.rank),
@@ -123,7 +109,7 @@ def towards_cluster(nodes: Sequence[NodeFacts], ends: Sequence[Interface], wante
 
 
 def left_out(nodes: Sequence[NodeFacts], chosen: Network, scheduler: str) -> list[str]:
-    """A warning where a job that joins has a faster network than the one to the scheduler."""
+    """Return a warning if a job that joins has a faster network than the one to the scheduler."""
     faster = [{one.name for one in pool if _rank(one) > chosen.rank} for pool in _usable(nodes).values()]
     if not (names := set.intersection(*faster)):
         return []
@@ -135,19 +121,27 @@ def _share_a_subnet(pools: list[list[Interface]]) -> bool:
     return bool(set.intersection(*({one.subnet for one in pool} for pool in pools)))
 
 
-def _towards(anchor: Interface, node: NodeFacts, options: list[Interface], forced: bool) -> Interface | None:
-    """The node's end of the network on which the head has `anchor`."""
+def _members(
+    anchor: Interface, nodes: Sequence[NodeFacts], options: dict[str, list[Interface]], forced: bool
+) -> tuple[dict[str, Interface], set[str]]:
+    """Return each node's interface on the network of `anchor`, and the nodes that have none."""
+    found = {node.name: one for node in nodes if (one := _interface_towards(anchor, node, options[node.name], forced))}
+    return found, {node.name for node in nodes} - found.keys()
+
+
+def _interface_towards(anchor: Interface, node: NodeFacts, options: list[Interface], forced: bool) -> Interface | None:
+    """Return the node's interface on the network on which the head has `anchor`."""
     neighbours = [one for one in options if ipaddress.IPv4Address(one.address) in anchor.subnet]
     routed = [one for one in options if one.address == node.routes.get(anchor.address)]
     if neighbours:
         return max(neighbours, key=lambda one: (_rank(one), one in routed, one.name == anchor.name))
     if routed:
         return routed[0]
-    return max(options, key=_rank) if forced else None
+    return max(options, key=_rank, default=None) if forced else None
 
 
 def published(head: NodeFacts, network: Network, local: bool, wanted: str | None = None) -> Interface:
-    """Where login nodes are most likely to reach: at the host name's address, else off the fast network."""
+    """Return the interface that login nodes most likely reach: the host name's, or else one off the fast network."""
     if local:
         return network.head
     if wanted:
@@ -163,7 +157,7 @@ def published(head: NodeFacts, network: Network, local: bool, wanted: str | None
 
 
 def passed_over(nodes: Sequence[NodeFacts], chosen: Network, wanted: str | None) -> list[str]:
-    """A warning where a faster network is lost because some nodes are not on it."""
+    """Return a warning if a faster network goes unused because some nodes are not on it."""
     usable = _usable(nodes)
     having = {name for name, pool in usable.items() if any(_rank(one) > chosen.rank for one in pool)}
     if wanted or len(nodes) == 1 or len(having) in (0, len(nodes)):

@@ -1,4 +1,4 @@
-"""Which worker probes which before "ready", and what their findings prove."""
+"""Choose which worker probes which before "ready", and judge the results."""
 
 import os
 import re
@@ -20,22 +20,36 @@ _RAILS = "every port that UCX uses must reach every other: list such ports in UC
 
 @dataclass
 class Proof:
-    transport: str = ""
+    link: str = ""  # how workers reach each other, in words
+    gpu_workers: int = 0
+    distinct_gpus: int = 0  # that the workers were seen to use
+    gpu_memory_moved: bool = False
     faults: dict[str, DaskSlurmError] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     ucx_fault: str = ""  # one of the faults, if all of them are UCX's, so that TCP may do better
 
+    @property
+    def transport(self) -> str:
+        """Describe the result for the ready line."""
+        parts = [self.link]
+        if self.gpu_workers:
+            verified = self.distinct_gpus == self.gpu_workers
+            parts.append(text.count(self.gpu_workers, "distinct GPU") if verified else "GPUs not verified")
+        if self.gpu_memory_moved:
+            parts.append("GPU memory moved intact")
+        return ", ".join(parts)
 
-def next_on(node: NodePlan, index: int) -> WorkerShape:
+
+def _next_worker(node: NodePlan, index: int) -> WorkerShape:
     return node.workers[(index + 1) % len(node.workers)]
 
 
 def ring(nodes: Sequence[NodePlan]) -> list[Probe]:
-    """Worker i calls worker i + 1 of the next node, which on a node with several NICs crosses rails."""
+    """Have worker i call worker i + 1 of the next node, which crosses rails on a node with several NICs."""
     probes = []
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
         for index, worker in enumerate(node.workers):
-            peer, neighbour = next_on(following, index), next_on(node, index)
+            peer, neighbour = _next_worker(following, index), _next_worker(node, index)
             # Inside a node, device memory takes another path.
             gpu_peers = [one.name for one in (peer, neighbour) if worker.is_cuda and one.is_cuda and one is not worker]
             probes.append(
@@ -53,45 +67,54 @@ def ring(nodes: Sequence[NodePlan]) -> list[Probe]:
 def judge(nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, chosen_by_auto: bool) -> Proof:
     node_of = {worker.name: node for node in nodes for worker in node.workers}
     gpus = Counter((node_of[finding.worker].name, finding.gpu) for finding in findings if finding.gpu)
+    moved = any(one.device_moved for one in findings) and not any(one.device_error for one in findings)
+    proof = Proof(
+        link=_describe_link(nodes, findings, mode),
+        gpu_workers=sum(bool(worker.gpu) for node in nodes for worker in node.workers),
+        distinct_gpus=len(gpus),
+        gpu_memory_moved=moved,
+        faults=_link_faults(findings, node_of, mode),
+    )
+    if mode == "ib" and len(nodes) > 1 and not proof.faults:
+        _check_rdma(proof, findings, node_of, chosen_by_auto)
     gpu_faults = _gpu_faults(findings, node_of, gpus)
-    link_faults, warnings = _link_faults(findings, node_of, mode), []
-    if mode == "ib" and len(nodes) > 1 and not link_faults:
-        without_rdma = {
-            node_of[finding.worker].name: _no_rdma(finding, node_of[finding.worker])
-            for finding in findings
-            if finding.lanes and not _rdma_lanes(finding)
-        }
-        if chosen_by_auto:
-            causes = text.fold({name: str(error) for name, error in without_rdma.items()})
-            warnings += [f"NO RDMA on {hosts}: {cause}" for hosts, cause in causes]
-        else:
-            link_faults = without_rdma
-        if unknown := [node_of[finding.worker].name for finding in findings if not finding.lanes]:
-            cause = "UCX does not tell which lanes it uses, so data may travel over TCP"
-            warnings.append(f"RDMA NOT PROVEN on {text.hosts(unknown)}: {cause}; `daskslurm doctor --bandwidth` shows")
-    if mode == "tcp":  # the job may never move an object of RMM's
+    if mode == "tcp":  # This is only a warning, since the job may never move an RMM object.
         causes = text.fold({node_of[one.worker].name: one.device_error for one in findings if one.device_error})
-        warnings += [f"GPU memory cannot be moved on {hosts}: {cause}" for hosts, cause in causes]
-    proof = Proof(_transport(nodes, findings, mode), link_faults | gpu_faults, warnings)
-    if mode != "tcp" and link_faults and not gpu_faults:
-        proof.ucx_fault = ": ".join(text.fold({name: error.cause for name, error in link_faults.items()})[0])
-    if gpu_workers := sum(bool(worker.gpu) for node in nodes for worker in node.workers):
-        distinct = len(gpus) == gpu_workers
-        proof.transport += f", {text.count(gpu_workers, 'distinct GPU')}" if distinct else ", GPUs not verified"
-    if any(finding.device_moved for finding in findings) and not any(finding.device_error for finding in findings):
-        proof.transport += ", GPU memory moved intact"
+        proof.warnings += [f"GPU memory cannot be moved on {hosts}: {cause}" for hosts, cause in causes]
+    elif proof.faults and not gpu_faults:
+        hosts, cause = text.fold({name: error.cause for name, error in proof.faults.items()})[0]
+        proof.ucx_fault = f"{hosts}: {cause}"
+    proof.faults |= gpu_faults
     return proof
 
 
+def _check_rdma(proof: Proof, findings: Sequence[Finding], node_of: dict[str, NodePlan], chosen_by_auto: bool) -> None:
+    """Add a fault for each node that connects without RDMA, or only a warning if `auto` chose the mode."""
+    without_rdma = {
+        node_of[finding.worker].name: _no_rdma(finding, node_of[finding.worker])
+        for finding in findings
+        if finding.lanes and not _rdma_lanes(finding)
+    }
+    if chosen_by_auto:
+        causes = text.fold({name: str(error) for name, error in without_rdma.items()})
+        proof.warnings += [f"NO RDMA on {hosts}: {cause}" for hosts, cause in causes]
+    else:
+        proof.faults |= without_rdma
+    if unknown := [node_of[finding.worker].name for finding in findings if not finding.lanes]:
+        cause = "UCX does not tell which lanes it uses, so data may travel over TCP"
+        fix = "`daskslurm doctor --bandwidth` shows"
+        proof.warnings.append(f"RDMA NOT PROVEN on {text.hosts(unknown)}: {cause}; {fix}")
+
+
 def outward(nodes: Sequence[NodePlan]) -> list[Probe]:
-    """In a job that joins, one worker of each node calls a worker of another job."""
+    """Have one worker on each node of a joining job call a worker of another job."""
     return [Probe(node.workers[0].name, None, gpu=False, cuda=node.workers[0].is_cuda) for node in nodes]
 
 
 def judge_outward(
     proof: Proof, nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str, by_auto: bool
 ) -> None:
-    """Add what those calls found to the proof of the job's own nodes."""
+    """Add the results of the calls to other jobs to the proof of the job's own nodes."""
     node_of = {worker.name: node for node in nodes for worker in node.workers}
     for finding in findings:
         node = node_of[finding.worker]
@@ -109,10 +132,8 @@ def judge_outward(
             else:
                 proof.faults.setdefault(node.name, _no_rdma(finding, node))
     if len(nodes) == 1 and (lanes := describe_lanes([finding for finding in findings if not finding.same_host])):
-        proof.transport = "".join([f"UCX {lanes}", *re.findall(r", (?:\d+ distinct GPU|GPU)[^,]*", proof.transport)])
-    moved = ", GPU memory moved intact"
-    if any(finding.device_moved for finding in findings) and moved not in proof.transport:
-        proof.transport += moved
+        proof.link = f"UCX {lanes}"
+    proof.gpu_memory_moved |= any(finding.device_moved for finding in findings)
 
 
 def _gpu_faults(
@@ -151,13 +172,13 @@ def _link_faults(findings: Sequence[Finding], node_of: dict[str, NodePlan], mode
 
 
 def _rdma_lanes(finding: Finding) -> list[tuple[str, ...]]:
-    """Data goes over a connected transport where there is one; ud then only sets connections up."""
+    """Return the RDMA lanes that carry data. Beside a connected transport, ud only sets connections up."""
     lanes = [lane for lane in finding.lanes if _RDMA.fullmatch(lane[0])]
     return [lane for lane in lanes if not lane[0].startswith("ud")] or lanes
 
 
 def describe_lanes(findings: Sequence[Finding], between_nodes: bool = True) -> str:
-    """A connection between nodes may list CUDA's lanes too, though they do not leave a node."""
+    """Name the transports and devices. Between nodes, skip CUDA's lanes, which UCX lists but cannot use."""
     devices: dict[str, set[str]] = {}
     for finding in findings:
         for transport, device in _rdma_lanes(finding) or finding.lanes:
@@ -175,7 +196,7 @@ def _no_rdma(finding: Finding, node: NodePlan) -> DaskSlurmError:
     return DaskSlurmError(cause, fix)
 
 
-def _transport(nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str) -> str:
+def _describe_link(nodes: Sequence[NodePlan], findings: Sequence[Finding], mode: str) -> str:
     if mode == "tcp":
         return f"tcp on {', '.join(text.few(sorted({node.interfaces[0] for node in nodes}), 3))}"
     if not (lanes := describe_lanes(findings, between_nodes=len(nodes) > 1)):

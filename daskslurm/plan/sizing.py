@@ -1,4 +1,4 @@
-"""How one node's share of the job is cut into workers."""
+"""Divide one node's share of the job among workers."""
 
 import math
 import re
@@ -21,20 +21,22 @@ _SMALLEST_WORKER = 200 * MIB
 
 
 def reserved_memory(total: int, is_head: bool) -> int:
-    """For the agent and the nannies, and on the first node for the scheduler and the command too."""
+    """Return the memory for the agent and the nannies, and on the first node also the scheduler and the command."""
     if is_head:
         return min(max(total // 4, min(total // 2, GIB)), 32 * GIB)
     return min(max(total // 20, 128 * MIB), 2 * GIB)
 
 
 def _notebook_memory(node: NodeFacts) -> int:
-    """What it holds, and room to grow."""
+    """Return the memory that a notebook on this node holds, plus room to grow."""
     held = node.grant.notebook_memory
-    return held and held + node.memory // 8
+    return held + node.memory // 8 if held else 0
 
 
 def _reserved_cpus(total: int, is_head: bool) -> int:
-    return 0 if not is_head or total < 3 else 1 if total < 16 else 2
+    if not is_head or total < 3:
+        return 0
+    return 1 if total < 16 else 2
 
 
 def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool) -> tuple[WorkerShape, ...]:
@@ -42,9 +44,10 @@ def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool)
         return ()
     memory = node.memory - reserved_memory(node.memory, is_head) - _notebook_memory(node)
     threads = _gpu_threads(node, settings) if node.gpus else _cpu_threads(node, settings, is_head, memory)
-    count, limit = len(threads), _memory_limit(node, settings)
+    count = len(threads)
+    limit = _memory_limit(node, settings)
     # Where Slurm does not track memory, the job's share is only our guess.
-    if limit and limit * count > node.memory / node.grant.fraction:
+    if limit and limit * count > node.memory / node.grant.fraction and "memory_limit" not in settings.worker_option:
         asked = f"{text.count(count, 'worker')} of {text.size(limit)}"
         cause = f"{asked} would not fit in the job's {text.size(node.memory)} on this node"
         raise DaskSlurmError(cause, "lower --memory-limit, or ask Slurm for more with --mem")
@@ -64,8 +67,8 @@ def shape_workers(node: NodeFacts, settings: Settings, is_head: bool, ucx: bool)
     )
 
 
-def likely_workers(settings: Settings) -> tuple[int, int] | None:
-    """The workers and the threads of a node that sbatch is asked for, as far as its options tell."""
+def likely_workers(settings: Settings, versions: dict[str, str]) -> tuple[int, int] | None:
+    """Estimate the workers and the total threads of a node from sbatch's options, or return None."""
     gpus = re.search(r"(\d+)$", settings.gpus_per_node or "") or re.search(r"gpu\S*:(\d+)$", settings.gres or "")
     if gpus and settings.device != "cpu":
         count = settings.workers_per_node or int(gpus[1]) or 1
@@ -73,22 +76,25 @@ def likely_workers(settings: Settings) -> tuple[int, int] | None:
     if not (settings.cpus_per_task or "").isdecimal() or settings.exclusive:
         count = settings.workers_per_node or 0
         return (count, count * (settings.threads_per_worker or 1)) if count else None
+    node = NodeFacts("", int(settings.cpus_per_task or 1), 2**60, versions=versions)
     try:
-        threads = _cpu_threads(NodeFacts("", int(settings.cpus_per_task or 1), 2**60), settings, False, 2**60)
-    except DaskSlurmError:  # the job will say so
+        threads = _cpu_threads(node, settings, False, 2**60)
+    except DaskSlurmError:  # The job will report this itself.
         return None
     return len(threads), sum(threads)
 
 
 def _memory_limit(node: NodeFacts, settings: Settings) -> int | None:
-    """In bytes; 0 is no limit, and None leaves it to us."""
+    """Return a worker's limit in bytes, 0 for no limit, or None if the user has not set one."""
     limit = settings.memory_limit
     return None if limit is None else int(limit * node.memory if limit <= 1 else limit)
 
 
 def _cpu_threads(node: NodeFacts, settings: Settings, is_head: bool, memory: int) -> list[int]:
     count, each = settings.workers_per_node, settings.threads_per_worker
-    _check_fit(node, count or 1, each or 1)
+    if not (count or each) and "netCDF4" in node.versions:
+        each = 1  # It calls HDF5 without the GIL or a lock, and crashes a process in which two threads use it.
+    _check_fit(node, settings, count or 1, each or 1)
     cpus = node.cpus - _reserved_cpus(node.cpus, is_head or bool(node.grant.notebook_memory))
     if not count:
         # Processes escape the GIL, and threads share data. Few threads each serve most work well.
@@ -107,13 +113,14 @@ def _gpu_threads(node: NodeFacts, settings: Settings) -> list[int]:
         cause = f"{count} GPU workers were asked for, but the job has {text.count(len(node.gpus), 'GPU')} here"
         raise DaskSlurmError(cause, "leave out --workers-per-node, or pass --device cpu")
     each = settings.threads_per_worker or 1
-    if each > 1:  # with one thread each, a GPU is worth its worker even if they share a CPU
-        _check_fit(node, count, each)
+    if each > 1:  # With one thread each, every GPU gets a worker even if they share a CPU.
+        _check_fit(node, settings, count, each)
     return [each] * count
 
 
-def _check_fit(node: NodeFacts, count: int, each: int) -> None:
-    if count * each > node.cpus:
+def _check_fit(node: NodeFacts, settings: Settings, count: int, each: int) -> None:
+    """Refuse more threads than CPUs. Dask's own keywords are taken unchecked, here and for memory, as in Dask."""
+    if count * each > node.cpus and "nthreads" not in settings.worker_option:
         asked = f"{text.count(count, 'worker')} of {text.count(each, 'thread')}"
         cause = f"{asked} would not fit on the job's {text.count(node.cpus, 'CPU')} on this node"
         fix = "lower --workers-per-node or --threads-per-worker, or ask Slurm for more with --cpus-per-task"
@@ -129,15 +136,12 @@ def _of_gpu(share: float, gpu: Gpu, flag: str) -> int:
 
 
 def scheduler_pool(head: NodeFacts, settings: Settings, ucx: bool) -> int:
-    return (
-        SCHEDULER_POOL
-        if ucx and settings.has_workers and cuda_workers(head, settings) and settings.rmm_pool_size != 0
-        else 0
-    )
+    has_cuda_workers = settings.has_workers and cuda_workers(head, settings)
+    return SCHEDULER_POOL if ucx and has_cuda_workers and settings.rmm_pool_size != 0 else 0
 
 
 def _kept_from_pool(gpu: Gpu) -> int:
-    """A pool never shrinks. CUDA contexts, NCCL, cuBLAS and the command allocate outside it."""
+    """Return the GPU memory left to CUDA contexts, NCCL, cuBLAS and the command, since a pool never shrinks."""
     return min(max(gpu.memory // 10, 2 * GIB), gpu.memory * 15 // 100)
 
 
@@ -146,7 +150,9 @@ def _shape_gpu(node: NodeFacts, index: int, settings: Settings, is_head: bool, u
     if not cuda_workers(node, settings):
         return GpuShape(gpu.id, gpu.uuid, gpu.vendor, gpu.cpus, showing(gpu.vendor, [gpu.id]), plain=True)
     share = settings.rmm_pool_size
-    pool = _of_gpu(DEFAULT_POOL * ucx if share is None else share, gpu, "--rmm-pool-size")
+    if share is None:
+        share = DEFAULT_POOL if ucx else 0
+    pool = _of_gpu(share, gpu, "--rmm-pool-size")
     spill_at = _of_gpu(settings.device_memory_limit, gpu, "--device-memory-limit") if gpu.memory else 0
     maximum = gpu.memory - _kept_from_pool(gpu)
     if is_head and index == 0 and gpu.memory and (taken := scheduler_pool(node, settings, ucx)):
@@ -160,7 +166,7 @@ def _shape_gpu(node: NodeFacts, index: int, settings: Settings, is_head: bool, u
     limited = pool and gpu.memory and not settings.worker_option.get("rmm_managed_memory")
     # Where the user has asked for more, a pool must still reach the size at which its worker spills.
     maximum = max(maximum, pool, min(spill_at + gpu.memory // 20, gpu.memory)) if limited else 0
-    rotated = node.gpus[index:] + node.gpus[:index]  # CUDA IPC needs the others in view
+    rotated = node.gpus[index:] + node.gpus[:index]  # CUDA IPC needs the other GPUs to be visible.
     return GpuShape(
         id=gpu.id,
         uuid=gpu.uuid,
@@ -171,3 +177,8 @@ def _shape_gpu(node: NodeFacts, index: int, settings: Settings, is_head: bool, u
         pool_maximum=maximum // _RMM_ALIGNMENT * _RMM_ALIGNMENT,
         spill_at=spill_at,
     )
+
+
+def room_for_results(memory_limit: float) -> float:
+    """Return the bytes that workers with this limit in all can hold before Dask spills. A limit of 0 is none."""
+    return memory_limit * 0.6 if memory_limit else math.inf

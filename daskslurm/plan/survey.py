@@ -1,4 +1,4 @@
-"""What the head stores for `doctor`."""
+"""Define the record in which the head stores the nodes' facts and the checks' results for `doctor`."""
 
 from dataclasses import dataclass
 from typing import ClassVar

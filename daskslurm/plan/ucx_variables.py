@@ -1,28 +1,34 @@
-"""What a site's or a user's UCX variables leave of a mode."""
+"""Find out whether a site's or a user's UCX variables rule out a part of a mode."""
 
 import re
 from collections.abc import Iterator
+from enum import Enum
 
 from daskslurm import text
 from daskslurm.node.facts import NodeFacts
 from daskslurm.node.rdma import Port
 from daskslurm.settings.options import Settings
 
-# For each use: the names in UCX_TLS that allow it, and those that after ^ rule it out.
+
+class Capability(Enum):
+    """A mode may need these of UCX. The values are shown in warnings."""
+
+    RDMA = "RDMA"
+    GPU_MEMORY = "GPU memory"
+    NVLINK = "NVLink"
+
+
+# Each capability has a pattern for the names in UCX_TLS that allow it, and the names that rule it out after a ^.
 _TRANSPORTS = {
-    "RDMA": (r"ib|(rc|ud|dc)(_\w+)?|srd", {"ib"}),
-    "GPU memory": (r"cuda(_copy)?", {"cuda", "cuda_copy"}),
-    "NVLink": (r"cuda(_ipc)?", {"cuda", "cuda_ipc"}),
+    Capability.RDMA: (r"ib|(rc|ud|dc)(_\w+)?|srd", {"ib"}),
+    Capability.GPU_MEMORY: (r"cuda(_copy)?", {"cuda", "cuda_copy"}),
+    Capability.NVLINK: (r"cuda(_ipc)?", {"cuda", "cuda_ipc"}),
 }
 
 
-def of_workers(node: NodeFacts, settings: Settings) -> dict[str, str]:
-    return node.variables | settings.env | settings.worker_env
-
-
 def usable_ports(node: NodeFacts, settings: Settings) -> list[Port]:
-    """The active RDMA ports that UCX_NET_DEVICES allows."""
-    devices = of_workers(node, settings).get("UCX_NET_DEVICES", "all")
+    """Return the active RDMA ports that UCX_NET_DEVICES allows."""
+    devices = node.worker_variables(settings).get("UCX_NET_DEVICES", "all")
     named = set(devices.lstrip("^").split(","))
 
     def allowed(port: Port) -> bool:
@@ -33,20 +39,20 @@ def usable_ports(node: NodeFacts, settings: Settings) -> list[Port]:
 
 
 def _allows(selection: str, transport: str, families: set[str]) -> bool:
-    """`selection` is in UCX_TLS's form: a list, or after ^ a list of what to leave out."""
+    """Return whether a value of UCX_TLS allows a transport. After a ^, it lists those to leave out."""
     names = set(selection.lower().lstrip("^").split(","))
     if selection.startswith("^"):
         return not names & families
     return "all" in names or any(re.fullmatch(transport, name.lstrip("\\")) for name in names)
 
 
-def warnings(node: NodeFacts, settings: Settings, mode: str, needs: dict[str, bool]) -> Iterator[str]:
-    """`needs` says, for each use in `_TRANSPORTS`, whether the mode has it on this node."""
-    variables = of_workers(node, settings)
+def warnings(node: NodeFacts, settings: Settings, mode: str, needs: dict[Capability, bool]) -> Iterator[str]:
+    """Yield warnings about the variables. `needs` says which capabilities the mode uses on this node."""
+    variables = node.worker_variables(settings)
     selection = variables.get("UCX_TLS") or "all"
-    if lost := [use for use in needs if needs[use] and not _allows(selection, *_TRANSPORTS[use])]:
+    if lost := [one.value for one in needs if needs[one] and not _allows(selection, *_TRANSPORTS[one])]:
         yield f"UCX_TLS={selection} rules out {' and '.join(lost)} in mode {mode}; unset it"
-    if needs["RDMA"] and (devices := variables.get("UCX_NET_DEVICES")):
+    if needs[Capability.RDMA] and (devices := variables.get("UCX_NET_DEVICES")):
         yield from _ports_left_out(node, usable_ports(node, settings), f"UCX_NET_DEVICES={devices}")
     if "polling" in variables.get("UCXPY_PROGRESS_MODE", ""):
         yield f"UCXPY_PROGRESS_MODE={variables['UCXPY_PROGRESS_MODE']} makes idle workers spin; unset it"
@@ -55,7 +61,7 @@ def warnings(node: NodeFacts, settings: Settings, mode: str, needs: dict[str, bo
 
 
 def _ports_left_out(node: NodeFacts, usable: list[Port], setting: str) -> Iterator[str]:
-    """Sites list their compute rails to keep UCX off the storage ports, so a part of the ports is no fault."""
+    """Warn if too few ports are left. Sites list their compute rails, so leaving some ports out is normal."""
     if not usable:
         yield f"{setting} leaves no active RDMA port; unset it"
     elif len(usable) == 1 and len(node.gpus) > 1:

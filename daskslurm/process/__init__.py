@@ -1,1 +1,1 @@
-"""What the launcher, the head and the agents all need as processes: a clock, signals, threads and children."""
+"""The launcher, the head and the agents share this code for clocks, signals, threads and child processes."""

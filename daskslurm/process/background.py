@@ -1,4 +1,4 @@
-"""Background work whose errors are never lost, and blocking calls that never hold up an exit."""
+"""Errors of background work are never lost, and blocking calls never hold up an exit."""
 
 import asyncio
 import threading
@@ -12,7 +12,7 @@ from daskslurm.errors import DaskSlurmError, Status
 T = TypeVar("T")
 
 
-class NoThread(DaskSlurmError):
+class ThreadLimitError(DaskSlurmError):
     """The account has reached its limit of processes."""
 
 
@@ -35,37 +35,37 @@ class Background:
         self._tasks.discard(task)
         if task.cancelled() or not (error := task.exception()):
             return
-        self._on_error(error if isinstance(error, DaskSlurmError) else as_bug(error))
+        self._on_error(error if isinstance(error, DaskSlurmError) else internal_error(error))
 
 
-def as_bug(error: BaseException) -> DaskSlurmError:
+def internal_error(error: BaseException) -> DaskSlurmError:
     traceback.print_exception(error)
     return DaskSlurmError(f"a bug in daskslurm: {error!r}", "please report it", Status.DIED)
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Like asyncio.to_thread, which at exit would wait for a call that hangs on a mount or a driver."""
+    """Run `call` in a daemon thread. asyncio.to_thread would wait at exit for one that hangs on a mount or a driver."""
     result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     try:
-        threading.Thread(target=settle, args=(result, call), daemon=True).start()
+        threading.Thread(target=set_future_from_call, args=(result, call), daemon=True).start()
     except RuntimeError:
-        raise NoThread("cannot start a thread", "use fewer workers or threads, or raise `ulimit -u`") from None
+        raise ThreadLimitError("cannot start a thread", "use fewer workers or threads, or raise `ulimit -u`") from None
     return await result
 
 
-async def in_time(call: Callable[[], T], deadline: float, otherwise: T) -> T:
-    """`in_thread`, for what is not worth a longer wait."""
+async def in_time(call: Callable[[], T], timeout: float, otherwise: T) -> T:
+    """Run `call` in a thread, and return `otherwise` if it times out or no thread can be started."""
     try:
-        return await asyncio.wait_for(in_thread(call), deadline)
-    except (TimeoutError, NoThread):
+        return await asyncio.wait_for(in_thread(call), timeout)
+    except (TimeoutError, ThreadLimitError):
         return otherwise
 
 
-def settle(result: asyncio.Future[T], call: Callable[[], T]) -> None:
+def set_future_from_call(result: asyncio.Future[T], call: Callable[[], T]) -> None:
     """From another thread, give `result` what `call` returns or raises."""
 
     def deliver(setter: Callable[[Any], None], value: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             result.get_loop().call_soon_threadsafe(lambda: None if result.done() else setter(value))
 
     try:

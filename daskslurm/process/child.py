@@ -1,4 +1,4 @@
-"""A child process. It is started and awaited in threads, since its program may lie on a stalled file system."""
+"""A child process is started and awaited in threads, since its program may lie on a stalled file system."""
 
 import asyncio
 import os
@@ -11,16 +11,16 @@ from daskslurm.process.background import in_thread
 
 
 class Child:
-    """The leader of a process group of its own, so that it can be ended with all that it has started."""
+    """Leads a process group of its own, so that it can be ended with all that it has started."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self.pid = process.pid
-        self.exited = asyncio.ensure_future(in_thread(self._wait))  # its return code
-        self.peak_memory = 0  # once it has ended: that of the largest process that it was or waited for
+        self.exited = asyncio.ensure_future(in_thread(self._wait))  # It gives the return code.
+        self.peak_memory = 0  # After the exit, this is the peak of the largest process that it was or waited for.
         self._process = process
 
     def _wait(self) -> int:
-        with suppress(ChildProcessError):  # `signal` has just collected it
+        with suppress(ChildProcessError):  # `signal` has just reaped it.
             _, status, usage = os.wait4(self.pid, 0)
             self.peak_memory = usage.ru_maxrss * 1024
             self._process.returncode = os.waitstatus_to_exitcode(status)
@@ -34,7 +34,7 @@ class Child:
         self._process.send_signal(number)
 
     def signal_group(self, number: int) -> bool:
-        """Returns whether the group still has a member."""
+        """Signal the process group, and return whether it still has a member."""
         try:
             os.killpg(self.pid, number)
         except (ProcessLookupError, PermissionError):

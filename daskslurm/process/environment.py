@@ -1,4 +1,4 @@
-"""The variables of a role's process."""
+"""These functions build the environment of the scheduler, the workers and the command."""
 
 import base64
 import json
@@ -16,15 +16,15 @@ from daskslurm.rundir.records import Request
 from daskslurm.settings import kinds, limits, sources
 from daskslurm.slurm import task
 
-# How Dask hands config to a child process. Unlike DASK_A__B it keeps letter case and types.
+# Dask hands config to a child process in this variable. Unlike DASK_A__B it keeps letter case and types.
 _INHERITED = "DASK_INTERNAL_INHERIT_CONFIG"
 
 
 def for_role(role: Role, run: RunDirectory, request: Request, defaults: Mapping[str, Any]) -> dict[str, str]:
-    """`defaults` is Dask config that the role's own may replace."""
+    """Return a role's environment. `defaults` is Dask config that the role's own may replace."""
     environ = _with_config(request.job_variables | dict(os.environ), {**defaults, **role.config}, {"rmm.pool-size"})
     ours = {paths.HOME_VARIABLE: str(paths.home()), paths.RUN_VARIABLE: str(run.path)}
-    if not run.job.is_local:  # the agents hold all of the job, so any other srun would wait for ever
+    if not run.job.is_local:  # The agents hold all of the job, so any other srun would wait for ever.
         ours["SLURM_OVERLAP"] = "1"
     return environ | ours | role.env
 
@@ -42,7 +42,7 @@ def _with_config(environ: Mapping[str, str], config: Mapping[str, Any], unset: I
 
 
 def _without_empty_sections(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Dask cannot set a key under a section that is None."""
+    """Drop the empty sections that have keys under them, since Dask cannot set a key under None."""
     keys = [sources.canonical(key).split(".") for key in config]
     sections = {".".join(parts[:depth]) for parts in keys for depth in range(1, len(parts))}
     return {
@@ -51,10 +51,11 @@ def _without_empty_sections(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_variables(config: Mapping[str, Any]) -> dict[str, str]:
-    """What does not fit in the inherited config goes in variables of its own, the largest first."""
+    """Encode config as variables. What does not fit in the inherited config gets its own, the largest first."""
     sizes = {key: len(json.dumps({key: value})) for key, value in config.items()}
-    excess = sum(sizes.values()) - limits.MOST_OPTION_BYTES * 3 // 4  # for base64
-    inherited, variables = dict(config), {}
+    excess = sum(sizes.values()) - limits.MOST_OPTION_BYTES * 3 // 4  # Base64 adds a third.
+    inherited = dict(config)
+    variables = {}
     # Dask reads a variable's name in lower case, and takes __ for a dot.
     for key in sorted(
         (key for key in config if re.fullmatch(r"(?!.*__)[a-z0-9_.-]+", key)), key=lambda key: -sizes[key]
@@ -69,9 +70,9 @@ def config_variables(config: Mapping[str, Any]) -> dict[str, str]:
     return variables | {_INHERITED: base64.urlsafe_b64encode(json.dumps(inherited).encode()).decode()}
 
 
-def for_client(scheduler: str, link: str) -> dict[str, str]:
-    """This process's variables, with which a bare `Client()` finds that cluster."""
-    config = {"scheduler-address": scheduler} | _link_config(link)
+def for_client(scheduler: str, link: str, name: str) -> dict[str, str]:
+    """Return this process's environment, changed so that a bare `Client()` finds that cluster."""
+    config = {"scheduler-address": scheduler, "client-name": name} | _link_config(link)
     return _with_config(os.environ, config) | {"DASK_SCHEDULER_ADDRESS": scheduler}
 
 
@@ -80,7 +81,7 @@ def _link_config(link: str) -> dict[str, str]:
 
 
 def for_command(role: Role, run: RunDirectory, request: Request, scheduler: str, link: str) -> dict[str, str]:
-    role = replace(role, config=role.config | _link_config(link))  # the link already follows the user's template
+    role = replace(role, config=role.config | _link_config(link))  # The link already follows the user's template.
     environ = for_role(role, run, request, {"scheduler-address": scheduler})
     if request.shell_variables:
         environ = task.as_in_shell(environ, request.shell_variables) | {"SLURM_OVERLAP": "1"} | role.env

@@ -1,4 +1,4 @@
-"""Signals. Slurm may send a warning as soon as a job starts, so this is imported before anything slow."""
+"""Slurm may send a warning signal as soon as a job starts, so this module is imported before anything slow."""
 
 import signal
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def deliver_to(handler: Callable[[int], None]) -> None:
 
     loop = asyncio.get_running_loop()
     for number in WARNINGS + STOPS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force.
             loop.add_signal_handler(number, handler, number)
     while _early:
         loop.call_soon(handler, _early.pop())

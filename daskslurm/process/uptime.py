@@ -1,4 +1,4 @@
-"""An event loop whose clock stops while the process does not run.
+"""This event loop's clock stops while the process does not run.
 
 Slurm may suspend a job for hours. On this loop no sleep and no time-out counts that time.
 """
@@ -40,7 +40,7 @@ def now() -> float:
 
 
 def paused() -> float:
-    """How long this process has not run, in all."""
+    """Return the total seconds for which this process has not run."""
     loop = asyncio.get_running_loop()
     loop.time()
     return loop.paused if isinstance(loop, UptimeLoop) else 0.0

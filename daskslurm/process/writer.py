@@ -1,4 +1,4 @@
-"""Writing in a thread, so that a stalled file system or a full pipe stops no heartbeat."""
+"""Writes happen in a thread, so that a stalled file system or a full pipe stops no heartbeat."""
 
 import asyncio
 import os
@@ -11,11 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from daskslurm.process.background import settle
+from daskslurm.process.background import set_future_from_call
 
 T = TypeVar("T")
-# How long a job that has ended waits for a stalled file system to take its last records and lines.
-STALL_DEADLINE = 300.0
+# A job that has ended waits this long for a stalled file system to take its last records and lines.
+STALL_TIMEOUT = 300.0
 _ROOM = 32 * 2**20
 
 
@@ -35,7 +35,7 @@ class Writer:
         return bool(self._queue)
 
     def put(self, call: Callable[[], object], size: int = 0) -> bool:
-        """Never waits. Returns whether there was room."""
+        """Queue a call without waiting, and return whether there was room."""
         with self._changed:
             if size and self._held + size > self._room:
                 return False
@@ -50,26 +50,26 @@ class Writer:
         return True
 
     async def run(self, call: Callable[[], T]) -> T:
-        """Callers bring the deadline."""
+        """Queue a call and wait for its result, with no time-out."""
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self.put(lambda: settle(result, call))
+        self.put(lambda: set_future_from_call(result, call))
         return await result
 
-    async def flushed(self, deadline: float) -> bool:
-        """Whether all that was put so far has been done in time."""
+    async def flushed(self, timeout: float) -> bool:
+        """Return whether all calls queued so far finish within the time-out."""
         try:
-            return await asyncio.wait_for(self.run(lambda: True), deadline)
+            return await asyncio.wait_for(self.run(lambda: True), timeout)
         except TimeoutError:
             return False
 
-    def flush(self, deadline: float) -> None:
+    def flush(self, timeout: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._queue, deadline)
+            self._changed.wait_for(lambda: not self._queue, timeout)
 
-    def wait_for_room(self, patience: float) -> None:
-        """Holds a producer to the writer's pace, unless one write has taken over `patience`."""
+    def wait_for_room(self, timeout: float) -> None:
+        """Wait until the queue is half empty, unless one write takes longer than `timeout`."""
         with self._changed:
-            while self._held > self._room // 2 and time.monotonic() - self._moved_at < patience:
+            while self._held > self._room // 2 and time.monotonic() - self._moved_at < timeout:
                 self._changed.wait(0.5)
 
     def _work(self) -> None:
@@ -89,7 +89,7 @@ class Writer:
 
 
 class Pipe:
-    """A pipe that a thread empties into `consume`, which must not block. It gets b"" at the end."""
+    """A thread empties this pipe into `consume`, which must not block. It gets b"" at the end."""
 
     def __init__(self, consume: Callable[[bytes], None], wait_for_room: Callable[[], None]) -> None:
         self.read_end, self.write_end = os.pipe()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from daskslurm.node.counters import Comparison
 from daskslurm.node.facts import NodeFacts
-from daskslurm.plan.model import NodePlan, Role, Shared
+from daskslurm.plan.model import NodePlan, Role, SharedPlan
 from daskslurm.protocol.message import Message
 
 # Head to agent
@@ -16,6 +16,7 @@ class TryNetwork(Message, kind="probe"):
 
     address: str
     cluster_address: str = ""  # in a job that joins: also reach the cluster's head there
+    is_last: bool = False  # No other network is left to try.
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,23 @@ class Start(Message, kind="plan"):
     """Start this node's part of the plan."""
 
     node: NodePlan
-    shared: Shared
+    shared: SharedPlan
     scheduler: Role | None  # only for the head's node
     scheduler_alone: bool
     import_paths: tuple[str, ...]
     token: str
-    import_seals: dict[str, str] = field(default_factory=dict)
+    import_fingerprints: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Disown(Message, kind="disown"):
+class AbandonPlan(Message, kind="disown"):
     """Another plan follows, so the end of this one's processes is no fault."""
 
 
 @dataclass(frozen=True)
 class Stop(Message, kind="stop"):
     why: str = ""  # for the job log
-    gently: bool = True  # not if the scheduler is gone: workers would only wait for it
+    gently: bool = True  # If the scheduler is gone, workers would only wait for it.
 
 
 # Agent to head
@@ -48,7 +49,7 @@ class Stop(Message, kind="stop"):
 @dataclass(frozen=True)
 class Facts(Message, kind="facts"):
     facts: NodeFacts
-    import_seals: dict[str, str] = field(default_factory=dict)  # from the first node's check of the import cache
+    import_fingerprints: dict[str, str] = field(default_factory=dict)  # from the first node's check of the import cache
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,13 @@ class NetworkTried(Message, kind="probed"):
 
 
 @dataclass(frozen=True)
-class Disowned(Message, kind="disowned"):
+class PlanAbandoned(Message, kind="disowned"):
     pass
 
 
 @dataclass(frozen=True)
 class AgentSignalled(Message, kind="signalled"):
-    """The head decides what follows, so that the command hears of it before the workers go."""
+    """The agent got a signal. The head decides what follows, so that the command learns of it before workers go."""
 
     number: int
 
@@ -73,13 +74,13 @@ class NodeFailed(Message, kind="failed"):
     cause: str
     fix: str
     status: int
-    terminated: bool = False  # a process there died of SIGTERM
+    terminated: bool = False  # A process there died of SIGTERM.
     tail: tuple[str, ...] = ()  # of its log
 
 
 @dataclass(frozen=True)
 class Stopped(Message, kind="node-stopped"):
-    """The last message. The link closes once the spill directory is gone."""
+    """This is the agent's last message. The link closes once the spill directory is gone."""
 
     counters: Comparison | None = None
     notes: tuple[str, ...] = ()

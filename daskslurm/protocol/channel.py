@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
 from daskslurm.auth import handshake
-from daskslurm.auth.gate import Gate
+from daskslurm.auth.pending import PendingHandshakes
 from daskslurm.protocol.link import LONGEST_LINE, Link
 
 # An address that drops packets must not hold up the next one.
@@ -20,13 +20,13 @@ def _writing(writer: asyncio.StreamWriter) -> handshake.Write:
 
 
 async def listen(host: str, key: bytes, welcome: Callable[[Link], Awaitable[None]]) -> asyncio.Server:
-    gate = Gate()
+    handshakes = PendingHandshakes()
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         address = "{}:{}".format(*writer.get_extra_info("sockname"))
         exchange = handshake.answer(reader.readexactly, _writing(writer), key, address)
         try:
-            if await gate.admit(exchange, writer.close, str(writer.get_extra_info("peername"))):
+            if await handshakes.run(exchange, writer.close, str(writer.get_extra_info("peername"))):
                 await welcome(Link(reader, writer))
         except asyncio.CancelledError:  # asyncio prints a traceback for a handler that is cancelled at exit
             writer.close()
@@ -45,19 +45,21 @@ async def _dial(host: str, port: int, key: bytes, delay: float) -> Link:
     return Link(reader, writer)
 
 
-async def dial(hosts: Sequence[str], port: int, key: bytes, deadline: float) -> Link:
-    """Link to the first of `hosts` that proves itself. Raises ConnectionError with the reason."""
+async def dial(hosts: Sequence[str], port: int, key: bytes, timeout: float) -> Link:
+    """Link to the first of `hosts` that proves itself, or raise ConnectionError with the reason."""
     attempts = [asyncio.create_task(_dial(host, port, key, index * _HEAD_START)) for index, host in enumerate(hosts)]
     reason, link = "no route", None
     try:
-        for attempt in asyncio.as_completed(attempts, timeout=deadline):
+        for attempt in asyncio.as_completed(attempts, timeout=timeout):
             try:
                 link = await attempt
                 return link
             except TimeoutError:
                 reason = "no answer"
-            except (OSError, EOFError, handshake.Refused) as error:
-                reason = str(error) if isinstance(error, handshake.Refused) else "connection refused or broken"
+            except (OSError, EOFError, handshake.AuthenticationError) as error:
+                reason = (
+                    str(error) if isinstance(error, handshake.AuthenticationError) else "connection refused or broken"
+                )
         raise ConnectionError(reason)
     finally:
         for task in attempts:
@@ -67,10 +69,10 @@ async def dial(hosts: Sequence[str], port: int, key: bytes, deadline: float) -> 
                 other.close()
 
 
-async def is_refused(host: str, port: int, deadline: float) -> bool:
-    """Whether the host answers that nothing listens there. An outage gives no answer, or another error."""
+async def is_refused(host: str, port: int, timeout: float) -> bool:
+    """Return whether the host answers that nothing listens there. An outage gives no answer, or another error."""
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), deadline)
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), timeout)
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     writer.close()

@@ -1,4 +1,4 @@
-"""The first message on a connection to the head, and the head's answer to a visitor.
+"""The first message on a connection to the head, and the head's answer to a request.
 
 These are the same in every release, so that `status` and `down` work on an older cluster, and so that two releases
 in one job can say so. A field may be added with a default.
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from daskslurm.protocol.message import Message
-from daskslurm.rundir.records import JobRow, Scaling, Size
+from daskslurm.rundir.records import JobRow, ScaleRequest, Size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hello(Message):
-    run: str  # a stale contact record may lead to another of the owner's runs, on a port that was used again
+    run: str  # A stale contact record may lead to another of the owner's runs, on a port that was used again.
     protocol: int = 1
 
 
@@ -23,8 +23,8 @@ class AgentHello(Hello, kind="agent"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PulseHello(Hello, kind="pulse"):
-    """An agent's second link, which only carries beats. The workers' network can fail while the first still works."""
+class WorkerNetworkHello(Hello, kind="pulse"):
+    """Opens an agent's second link, for heartbeats. The workers' network can fail while the first link works."""
 
     node: str
 
@@ -35,7 +35,7 @@ class LauncherHello(Hello, kind="launcher"):
 
 @dataclass(frozen=True, kw_only=True)
 class JobHello(Hello, kind="job"):
-    """From the head of a job that joins."""
+    """Opens the link from the head of a job that joins."""
 
     job: str
     cluster: str  # Slurm's
@@ -43,30 +43,60 @@ class JobHello(Hello, kind="job"):
     hosts: tuple[str, ...]
     group: str
     resources: tuple[str, ...]
-    order: int = 0
+    order: int = 0  # the number under which the cluster submitted it, if it did
 
 
 class Ping(Hello, kind="ping"):
-    """Visitor to head: are you there?"""
+    """Ask whether the head is there."""
 
 
 class Status(Hello, kind="status"):
-    """Visitor to head: how is the cluster?"""
+    """Ask for the cluster's status, with the scheduler's load."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Down(Hello, kind="down"):
-    """Visitor to head: stop the cluster."""
+    """Stop the cluster."""
+
+    reason: str = "stopped by `daskslurm down`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hold(Hello, kind="hold"):
+    """This process uses the cluster for as long as this connection is open."""
+
+    process: str
+    keep: bool = False  # The cluster is to outlive all of its holders.
+    releases: bool = False  # The end of this connection counts as a `Release`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release(Hello, kind="release"):
+    """The process that started the cluster is done. Stop it once no other process holds it."""
+
+    process: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scale(Hello, kind="scale"):
-    """Visitor to head: give a group this size."""
+    """Give a group this size."""
 
-    scaling: Scaling
+    scaling: ScaleRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpectJob(Hello, kind="expect-job"):
+    """The user has submitted this job to join the cluster."""
+
+    job: str
+    cluster: str  # Slurm's
+    nodes: int
+    group: str
+    resources: tuple[str, ...]
 
 
 class ListJobs(Hello, kind="jobs"):
-    """Visitor to head: which jobs and groups are there? Unlike `Status`, it does not wait for the scheduler."""
+    """Ask for the jobs and groups. Unlike `Status`, this does not wait for the scheduler."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +113,7 @@ class GroupRow:
 
 @dataclass(frozen=True)
 class Load:
-    """The scheduler's figures. None if it was not asked, or is busy."""
+    """The scheduler's figures. They are None if it was not asked, or is busy."""
 
     workers: int | None = None
     memory_used: int | None = None
@@ -92,7 +122,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Answer(Message, kind="answer"):
-    """Head to visitor."""
+    """The head's answer to any request."""
 
     snapshot: Load = Load()
     restarts: int = 0
@@ -102,3 +132,4 @@ class Answer(Message, kind="answer"):
     jobs: tuple[JobRow, ...] = ()  # the live ones, the first job first
     groups: tuple[GroupRow, ...] = ()
     warnings: tuple[str, ...] = ()  # of the jobs that have joined
+    refusal: str = ""  # why the request was not carried out

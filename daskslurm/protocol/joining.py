@@ -1,16 +1,16 @@
 """Finding the head through the run directory, and linking to it."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from daskslurm import polling
 from daskslurm.process.background import in_thread
 from daskslurm.protocol import channel, message
 from daskslurm.protocol.hellos import Hello
 from daskslurm.protocol.link import Link
-from daskslurm.protocol.session import DIAL_DEADLINE, Session
+from daskslurm.protocol.session import DIAL_TIMEOUT, Session
 from daskslurm.rundir import store
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome
@@ -36,13 +36,13 @@ class Caller:
     key: bytes
     hello: Hello
 
-    async def call(self, deadline: float = DIAL_DEADLINE) -> Link:
-        link = await channel.dial(self.hosts, self.port, self.key, deadline)
+    async def call(self, timeout: float = DIAL_TIMEOUT) -> Link:
+        link = await channel.dial(self.hosts, self.port, self.key, timeout)
         link.send(self.hello)
         return link
 
-    async def open_session(self, node_timeout: float, deadline: float = DIAL_DEADLINE) -> Session:
-        session = Session(await self.call(deadline), node_timeout)
+    async def open_session(self, node_timeout: float, timeout: float = DIAL_TIMEOUT) -> Session:
+        session = Session(await self.call(timeout), node_timeout)
         session.keep_dialling(self.call)
         return session
 
@@ -52,8 +52,8 @@ async def join(
     open_session: Callable[[RunDirectory, Contact, float], Awaitable[Session]],
     on_problem: Callable[[RunDirectory, str], None] = lambda run, problem: None,
 ) -> tuple[RunDirectory, Session | Outcome]:
-    """Try until linked, or until the run is seen to have ended. Callers bring the deadline."""
-    began, attempt = time.time(), DIAL_DEADLINE
+    """Try until linked, or until the run is seen to have ended. The caller sets the time-out."""
+    began, attempt = time.time(), DIAL_TIMEOUT
 
     def look() -> tuple[RunDirectory, Contact | Outcome | None] | None:
         if not (run := find()):
@@ -64,8 +64,12 @@ async def join(
             return run, outcome
         return run, run.read(Contact) if Contact.FILE in names else None
 
-    for pause in store.pauses():
-        match await in_thread(look):
+    async for _ in polling.poll_async():
+        try:
+            seen = await in_thread(look)
+        except store.StaleFileError:
+            seen = None
+        match seen:
             case (run, Outcome() as outcome):
                 return run, outcome
             case (run, Contact() as contact):
@@ -74,6 +78,5 @@ async def join(
                 except ConnectionError as error:
                     where = f"{', '.join(contact.addresses)} port {contact.port}"
                     on_problem(run, f"cannot reach the head on {contact.node} ({where}): {error}")
-                    attempt += 0.5  # the head may be slow, not gone
-        await asyncio.sleep(pause)
-    raise AssertionError("pauses never end")
+                    attempt += 0.5  # The head may only be slow.
+    raise AssertionError("polling without a time-out never ends")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from daskslurm.protocol.message import Message
 from daskslurm.rundir.records import Outcome
-from daskslurm.slurm.job import JobView
+from daskslurm.slurm.job import SlurmJob
 from daskslurm.slurm.step import TaskEnd
 
 # Launcher to head
@@ -25,25 +25,25 @@ class TasksEnded(Message, kind="ended"):
 
 @dataclass(frozen=True)
 class OutputWritten(Message, kind="output-written"):
-    """The answer to `Leaving`: nothing holds srun's output up."""
+    """Nothing holds srun's output up. This answers `HeadExiting`."""
 
 
 @dataclass(frozen=True)
-class JobViewed(Message, kind="job-viewed"):
+class JobDescribed(Message, kind="job-viewed"):
     question: int
-    view: JobView | None
+    job: SlurmJob | None
 
 
 # Head to launcher
 
 
 @dataclass(frozen=True)
-class ViewJob(Message, kind="view-job"):
-    """Ask Slurm about the job's clock. Leads to `JobViewed`."""
+class DescribeJob(Message, kind="view-job"):
+    """Ask Slurm about the job's time limit. `JobDescribed` follows."""
 
     question: int
     job: str
-    deadline: float
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ class Stopping(Message, kind="stopping"):
 
 @dataclass(frozen=True)
 class Finished(Message, kind="outcome"):
-    """The head closes the link once all nodes have cleaned up and the records are written."""
+    """The run has its outcome. The head closes the link once all nodes have cleaned up and the records are written."""
 
     outcome: Outcome
 
 
 @dataclass(frozen=True)
-class Leaving(Message, kind="leaving"):
-    """The head's task ends on the answer. A minute after its last task, srun drops what it has not written."""
+class HeadExiting(Message, kind="leaving"):
+    """The head's task will end once this is answered. A minute later, srun drops what it has not written."""

@@ -13,11 +13,11 @@ LONGEST_LINE = 2**26
 
 class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.broke = False  # as against being closed by the other end, or by its death
+        self.broke = False  # It stays False if the other end closes the link, or dies.
         self.peer: tuple[str, int] | None = writer.get_extra_info("peername")
         self._reader = reader
         self._writer = writer
-        self._said_all = False
+        self._closed_for_writing = False
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Link":
@@ -27,15 +27,15 @@ class Link:
         self.write(encode(message))
 
     def write(self, encoded: bytes) -> None:
-        if not self._writer.is_closing() and not self._said_all:
+        if not self._writer.is_closing() and not self._closed_for_writing:
             self._writer.write(encoded)
 
     async def receive_numbered(self) -> tuple[int, Message] | None:
-        """None once the connection has ended."""
+        """Return the next message with its number, or None once the connection has ended."""
         while True:
             try:
                 line = await self._reader.readline()
-            except (OSError, ValueError):  # the second for a line that is too long
+            except (OSError, ValueError):  # ValueError is for a line that is too long.
                 line, self.broke = b"", True
             if not line:
                 self.close()
@@ -51,8 +51,20 @@ class Link:
         while (message := await self.receive()) is not None:
             yield message
 
-    def say_no_more(self) -> None:
-        self._said_all = True
+    def duplicate_socket(self) -> socket.socket:
+        """Return a socket that keeps the connection open after this link and its event loop have closed."""
+        duplicate: socket.socket = self._writer.get_extra_info("socket").dup()
+        return duplicate
+
+    def enable_keepalive(self) -> None:
+        """Have the kernel end the connection after some ten minutes without an answer."""
+        connection = self._writer.get_extra_info("socket")
+        with suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+
+    def close_for_writing(self) -> None:
+        self._closed_for_writing = True
         with suppress(OSError):
             self._writer.write_eof()
 
@@ -68,9 +80,9 @@ class Link:
     def close(self) -> None:
         self._writer.close()
 
-    async def flush_and_close(self, deadline: float = 2.0) -> None:
+    async def flush_and_close(self, timeout: float = 2.0) -> None:
         self.close()
         try:
-            await asyncio.wait_for(self._writer.wait_closed(), deadline)
+            await asyncio.wait_for(self._writer.wait_closed(), timeout)
         except OSError:
             self._writer.transport.abort()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskslurm.node.interfaces import Interface
-from daskslurm.plan.model import Host
+from daskslurm.plan.model import ClusterInfo
 from daskslurm.protocol.message import Message
 from daskslurm.protocol.roles import WorkerUsage
 from daskslurm.rundir.records import Outcome
@@ -17,17 +17,17 @@ from daskslurm.rundir.records import Outcome
 
 @dataclass(frozen=True)
 class Welcome(Message, kind="welcome"):
-    host: Host
+    host: ClusterInfo
     networks: tuple[Interface, ...]  # the scheduler's ends of those that the job may use
     schedulers: dict[str, str]  # its contact address, by the address of each
     import_paths: tuple[str, ...]
     token: str
-    by_auto: bool  # the cluster chose its own mode
+    by_auto: bool  # The cluster chose its own mode.
 
 
 @dataclass(frozen=True)
 class ClusterEnding(Message, kind="cluster-ending"):
-    """What `daskslurm.ending()` returns in the first job."""
+    """This is what `daskslurm.ending()` returns in the first job."""
 
     value: bool
 
@@ -42,17 +42,29 @@ class Dismiss(Message, kind="dismiss"):
 
 
 @dataclass(frozen=True)
-class Proven(Message, kind="proven"):
+class JobVerified(Message, kind="proven"):
     network: Interface  # the scheduler's end
     workers: int
     threads: int
     memory: int  # of all its workers; 0 is no limit
     transport: str
     warnings: tuple[str, ...]
+    cores: int = 0  # that the job holds
+    gpus: int = 0
 
 
 @dataclass(frozen=True)
-class Clock(Message, kind="clock"):
+class Shrunk(Message, kind="shrunk"):
+    """Some of the job's workers were retired, or lost with their node. This is what it still has."""
+
+    nodes: int
+    workers: int
+    threads: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class TimeLeft(Message, kind="time-left"):
     length: float
     seconds_left: float | None
     must_leave: str = ""  # why, if that is not its time limit
@@ -64,13 +76,13 @@ class JobUsage(Message, kind="job-figures"):
 
 
 @dataclass(frozen=True)
-class Leave(Message, kind="leave"):
+class RequestDrain(Message, kind="leave"):
     """`daskslurm down` was given this job."""
 
 
 @dataclass(frozen=True)
-class Quitting(Message, kind="quitting"):
-    """Its workers are about to stop. `Left` follows."""
+class JobStopping(Message, kind="quitting"):
+    """The job's workers are about to stop. `JobStopped` follows."""
 
     cause: str
     fix: str
@@ -78,7 +90,7 @@ class Quitting(Message, kind="quitting"):
 
 
 @dataclass(frozen=True)
-class Left(Message, kind="left"):
+class JobStopped(Message, kind="left"):
     outcome: Outcome
     fabric: dict[str, Any] | None  # as in summary.json
     alarms: tuple[str, ...]

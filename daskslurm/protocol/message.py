@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from daskslurm import codec
 
-# Raise it with any change to a message between the launcher, the head and the agents. A message whose
-# fields change gets a new kind too, since the first release reads any that it knows by name.
-VERSION = 5
+# Raise it with any change to a message between the launcher, the head and the agents.
+VERSION = 9
+
 _KINDS: dict[str, type["Message"]] = {}
 
 
@@ -22,15 +22,15 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Beat(Message, kind="beat"):
-    """Either way on any link: the sender is alive, and has got this many numbered messages."""
+class Heartbeat(Message, kind="beat"):
+    """The sender is alive, and has received this many numbered messages."""
 
     received: int = 0
 
 
 @dataclass(frozen=True)
 class Unknown(Message):
-    """Stands for a message that this release cannot read."""
+    """This stands for a message that this release cannot read."""
 
     name: str
 
@@ -41,7 +41,7 @@ def encode(message: Message, number: int = 0) -> bytes:
 
 
 def decode(line: bytes) -> tuple[int, Message] | None:
-    """The message with its number, which is 0 if it has none. None for an empty or unfinished line."""
+    """Return the message with its number, which is 0 if it has none, or None for an empty or unfinished line."""
     try:
         value = json.loads(line)
     except ValueError:
@@ -53,6 +53,6 @@ def decode(line: bytes) -> tuple[int, Message] | None:
 
 
 def release() -> str:
-    from importlib.metadata import version  # slow to import
+    from importlib.metadata import version  # It is slow to import.
 
     return f"{version('daskslurm')}/{VERSION}"

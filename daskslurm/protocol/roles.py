@@ -4,36 +4,59 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from daskslurm.plan.findings import Finding, Measurement, Probe
-from daskslurm.plan.scaling import JobLoad, Need
 from daskslurm.protocol.hellos import Load
 from daskslurm.protocol.message import Message
+from daskslurm.rundir.journal import Interval
+
+GPU_GRAPH_ADVICE = (
+    "it cannot read a graph that holds GPU objects, as those of dask-cudf and of CuPy-backed arrays do; "
+    "make GPU objects inside your tasks, or run the scheduler in a first job that has a GPU"
+)
 
 
 class ToScheduler(Message):
-    """From the head, through its node's agent."""
+    """A message from the head, which the agent on its node passes on."""
 
 
 class ToHead(Message):
-    """From either role, through its agent."""
+    """A message from either role, which its agent passes on."""
 
 
-class Fate(StrEnum):
-    """Why a worker is gone."""
+class DeathCause(StrEnum):
+    """Why a worker has died."""
 
     EXITED = "exited"
     CUT_OFF = "cut off"  # from the scheduler
-    OVER_LIMIT = "over limit"  # its nanny ended it
-    OUT_OF_MEMORY = "out of memory"  # the kernel ended it
+    OVER_LIMIT = "over limit"  # Its nanny ended it.
+    OUT_OF_MEMORY = "out of memory"  # The kernel ended it.
     SILENT = "silent"
     HOLDS_GPU = "holds GPU"
 
 
 @dataclass(frozen=True)
 class Death:
-    fate: Fate
+    cause: DeathCause
     exit_code: int = 0
     limit: float = 0  # the bytes or the seconds that it went beyond
     neighbour: str = ""  # the worker whose GPU memory it holds
+
+
+@dataclass(frozen=True)
+class Need:
+    """The tasks that wait or run, and that need the same resources."""
+
+    resources: tuple[str, ...]
+    threads: int  # that would finish them in Dask's target duration
+    stuck: bool = False  # No worker that takes tasks can run them.
+    too_large: str = ""  # what one asks for, where workers have those resources, but none has that much
+
+
+@dataclass(frozen=True)
+class JobLoad:
+    busy: bool = False
+    held: int = 0  # the bytes of its results; at least 1 if it has any
+    on_gpus: bool = False  # Some of them can go only to a GPU worker.
+    resources: tuple[str, ...] = ()  # that its workers have
 
 
 # Head to scheduler
@@ -43,7 +66,7 @@ class Death:
 class Verify(ToScheduler, kind="verify"):
     probes: tuple[Probe, ...]
     job: str = ""  # one that joins
-    outward: tuple[Probe, ...] = ()  # of these, the scheduler picks the peers among the other jobs' workers
+    outward: tuple[Probe, ...] = ()  # The scheduler picks their peers among the other jobs' workers.
 
 
 @dataclass(frozen=True)
@@ -71,27 +94,27 @@ class ReportLoad(ToScheduler, kind="report-load"):
 
 
 @dataclass(frozen=True)
-class Elastic(ToScheduler, kind="elastic"):
+class EnableScaling(ToScheduler, kind="elastic"):
     """Other jobs are to come. From now on, send `Demand`."""
 
     group: str  # the first job's
-    cuda: bool  # its workers are dask-cuda's
+    host_has_gpu: bool  # the scheduler's
 
 
 @dataclass(frozen=True)
 class Admit(ToScheduler, kind="admit"):
-    """Give the job's workers tasks. It also calls a drain off."""
+    """Give the job's workers tasks. This also cancels a drain."""
 
     job: str
 
 
 @dataclass(frozen=True)
 class Drain(ToScheduler, kind="drain"):
-    """Leads to `Drained`. A later one for the same job takes its place."""
+    """Move the job's work to other workers. `Drained` follows, unless a later drain takes this one's place."""
 
     job: str
     number: int
-    forced: bool  # or else the job stays if it cannot hand everything over
+    forced: bool  # Otherwise the job stays if it cannot hand everything over.
     seconds: float | None = None
     at_time_limit: bool = False
 
@@ -119,6 +142,28 @@ class WarnClients(ToScheduler, kind="warn-clients"):
 class KeepOpen(ToScheduler, kind="keep-open"):
     """Stop the clock of the idle time-out, or let it go on."""
 
+    value: bool
+
+
+@dataclass(frozen=True)
+class SetTargetDuration(ToScheduler, kind="set-target-duration"):
+    """Ask for enough workers to finish the waiting tasks in about this time."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ExpectWorkers(ToScheduler, kind="expect-workers"):
+    """Whether any group has a job or may get one, so that it is worth waiting for a first worker."""
+
+    value: bool
+
+
+@dataclass(frozen=True)
+class JobSuspended(ToScheduler, kind="job-suspended"):
+    """Slurm has suspended the job, or resumed it. Meanwhile its workers get no tasks, and are not taken for dead."""
+
+    job: str
     value: bool
 
 
@@ -153,10 +198,11 @@ class Verified(ToHead, kind="verified"):
 
 @dataclass(frozen=True)
 class Demand(ToHead, kind="demand"):
-    """Sent when it changes."""
+    """What the tasks need and what each job holds. It is sent when it changes."""
 
     needs: tuple[Need, ...] = ()
     jobs: dict[str, JobLoad] = field(default_factory=dict)  # the first job's is under ""
+    resources: tuple[str, ...] = ()  # that Dask's config gives to every worker
 
 
 @dataclass(frozen=True)
@@ -179,8 +225,8 @@ class LoadReported(ToHead, kind="load"):
 
 
 @dataclass(frozen=True)
-class Starving(ToHead, kind="starving"):
-    """Whether tasks wait while there is no worker. Sent when that changes."""
+class NoWorkers(ToHead, kind="starving"):
+    """Whether tasks wait while there is no worker. It is sent when that changes."""
 
     starving: bool
 
@@ -198,14 +244,10 @@ class Idling(ToHead, kind="idling"):
 
 
 @dataclass(frozen=True)
-class SchedulerUsage(ToHead, kind="scheduler-figures"):
-    """Sent as it changes, since Slurm's SIGTERM leaves no time for a last word."""
+class Sampled(ToHead, kind="sampled"):
+    """The totals since the last such message. It is sent often, since Slurm's SIGTERM leaves no time at the end."""
 
-    spilled: float
-    gpu_use: float | None
-    peak_memory: int
-    tasks: int
-    clients: int
+    totals: Interval
 
 
 # Nannies to head
@@ -213,11 +255,12 @@ class SchedulerUsage(ToHead, kind="scheduler-figures"):
 
 @dataclass(frozen=True)
 class WorkerUsage(ToHead, kind="worker-figures"):
-    """Sent every few seconds."""
+    """The figures of a node's workers, which are sent every few seconds."""
 
     cpu_seconds: float
     peak_memory: int  # of the worker that came nearest to its limit
     memory_limit: int
+    node_memory: int = 0  # the most that all of the job's processes on the node were seen to hold
 
     @property
     def fullness(self) -> float:
@@ -230,8 +273,10 @@ class WorkersStarted(ToHead, kind="started"):
 
 
 @dataclass(frozen=True)
-class NanniesClosed(ToHead, kind="nannies-closed"):
-    """This node will start no more workers."""
+class WorkerClosed(ToHead, kind="worker-closed"):
+    """This worker was retired, and will not be restarted."""
+
+    worker: str
 
 
 # Either role to head
@@ -266,8 +311,8 @@ class Forked(Message, kind="forked"):
 
 
 @dataclass(frozen=True)
-class WatchMe(Message, kind="watch-me"):
-    """Beats follow. A silence this long means that the role stands still."""
+class ExpectHeartbeats(Message, kind="watch-me"):
+    """Heartbeats follow. A silence this long means that the role hangs."""
 
     timeout: float
 

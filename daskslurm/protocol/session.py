@@ -11,30 +11,30 @@ from contextlib import suppress
 
 from daskslurm.process import uptime
 from daskslurm.protocol.link import Link
-from daskslurm.protocol.message import Beat, Message, encode
+from daskslurm.protocol.message import Heartbeat, Message, encode
 
-BEATS = 6  # in each --node-timeout
-DIAL_DEADLINE = 3.0
-_CLOSE_DEADLINE = 2.0
+HEARTBEATS_PER_TIMEOUT = 6  # in each --node-timeout
+DIAL_TIMEOUT = 3.0
+_CLOSE_TIMEOUT = 2.0
 
 
 def longest_silence(node_timeout: float) -> float:
-    """An outage may begin just before a beat is due, and end just after an attempt to dial."""
-    return node_timeout + node_timeout / BEATS + DIAL_DEADLINE
+    """Return how long an outage of `node_timeout` can keep a link silent, between heartbeats and attempts to dial."""
+    return node_timeout + node_timeout / HEARTBEATS_PER_TIMEOUT + DIAL_TIMEOUT
 
 
 class Session:
-    def __init__(self, link: Link, node_timeout: float, on_beat: Callable[[], None] = lambda: None) -> None:
-        self.interval = node_timeout / BEATS
+    def __init__(self, link: Link, node_timeout: float, on_heartbeat: Callable[[], None] = lambda: None) -> None:
+        self.interval = node_timeout / HEARTBEATS_PER_TIMEOUT
         self.ended = asyncio.Event()
-        self._on_beat = on_beat
+        self._on_heartbeat = on_heartbeat
         self._link: Link | None = None
         self._reading: asyncio.Task[None] | None = None
         self._sent = self._received = 0
         self._unconfirmed: deque[tuple[int, bytes]] = deque()
         self._inbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self._closing = False
-        self._tasks = [asyncio.create_task(self._beat())]
+        self._tasks = [asyncio.create_task(self._send_heartbeats())]
         self.attach(link)
 
     @property
@@ -43,7 +43,7 @@ class Session:
 
     @property
     def broken(self) -> bool:
-        """Its last connection was reset. A process that is killed with unread messages ends so too."""
+        """Whether its last connection was reset, as it also is when a process is killed with unread messages."""
         return self._link is None
 
     def attach(self, link: Link) -> None:
@@ -54,11 +54,11 @@ class Session:
         self._detach()
         self._link, self._heard_at, self.peer = link, uptime.now(), link.peer
         self._reading = asyncio.create_task(self._read(link))
-        link.send(Beat(self._received))
+        link.send(Heartbeat(self._received))
         for _, encoded in self._unconfirmed:
             link.write(encoded)
         if self._closing:
-            link.say_no_more()
+            link.close_for_writing()
 
     def _detach(self) -> None:
         if self._link and self._reading:
@@ -82,25 +82,25 @@ class Session:
         while numbered := await link.receive_numbered():
             number, message = numbered
             self._heard_at = uptime.now()
-            if isinstance(message, Beat):
+            if isinstance(message, Heartbeat):
                 while self._unconfirmed and self._unconfirmed[0][0] <= message.received:
                     self._unconfirmed.popleft()
-                self._on_beat()
-            elif not number or number > self._received:  # the first release numbers none
+                self._on_heartbeat()
+            elif not 0 < number <= self._received:  # Only a numbered message can be a repeat.
                 self._received = max(number, self._received)
                 self._inbox.put_nowait(message)
         self._link = None
         if not link.broke:
             self.abandon()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(self.interval)
             if self._link:
-                self._link.send(Beat(self._received))
+                self._link.send(Heartbeat(self._received))
 
     def keep_dialling(self, dial: Callable[[], Awaitable[Link]]) -> None:
-        """For the end that made the first connection. `dial` raises ConnectionError within `DIAL_DEADLINE`."""
+        """Reconnect whenever the link is broken or silent. `dial` raises ConnectionError within `DIAL_TIMEOUT`."""
 
         async def keep() -> None:
             while True:
@@ -122,10 +122,10 @@ class Session:
         """Wait for the other end to close too, which shows that it has read everything."""
         self._closing = True
         if self._link:
-            self._link.say_no_more()
+            self._link.close_for_writing()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.ended.wait(), _CLOSE_DEADLINE)
-        if link := self._link:  # the kernel goes on trying to deliver the rest
+            await asyncio.wait_for(self.ended.wait(), _CLOSE_TIMEOUT)
+        if link := self._link:  # The kernel goes on trying to deliver the rest.
             self._link = None
             link.close()
         self.abandon()

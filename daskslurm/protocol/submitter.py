@@ -1,9 +1,11 @@
 """Messages between the head and whoever submits its further jobs. A job is named as sbatch names it: 7 or 7;name."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from daskslurm.protocol.message import Message
+from daskslurm.rundir.records import ScaleRequest
+from daskslurm.slurm.job import SlurmJob
+from daskslurm.slurm.limits import RefusalKind
 
 
 class ToSubmitter(Message):
@@ -19,19 +21,17 @@ class FromSubmitter(Message):
 
 @dataclass(frozen=True)
 class Submit(ToSubmitter, kind="submit"):
-    """Leads to `Submitted` or `Refused`."""
+    """Submit one job for this request. `Submitted` or `Refused` follows."""
 
     number: int
-    group: str
-    settings: dict[str, Any]
+    request: ScaleRequest
     nodes: int
-    like_first: bool  # shaped like the first job
     most_seconds: float | None  # that the cluster has left
 
 
 @dataclass(frozen=True)
 class ViewQueue(ToSubmitter, kind="view-queue"):
-    """Leads to `QueueViewed`."""
+    """Ask squeue about these jobs. `QueueViewed` follows."""
 
     jobs: tuple[str, ...]
 
@@ -39,6 +39,13 @@ class ViewQueue(ToSubmitter, kind="view-queue"):
 @dataclass(frozen=True)
 class Cancel(ToSubmitter, kind="cancel"):
     jobs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Adopt(ToSubmitter, kind="adopt"):
+    """A user has submitted this job to join. Cancel it too if the cluster ends first."""
+
+    job: str
 
 
 @dataclass(frozen=True)
@@ -62,18 +69,12 @@ class Refused(FromSubmitter, kind="refused"):
     number: int
     cause: str
     fix: str
-    passes: bool = False  # a limit on the number of jobs, or a busy controller
-
-
-@dataclass(frozen=True)
-class Waiting:
-    pending: bool
-    reason: str
+    kind_of_refusal: RefusalKind = RefusalKind.PERMANENT
 
 
 @dataclass(frozen=True)
 class QueueViewed(FromSubmitter, kind="queue-viewed"):
-    """Empty if Slurm did not answer."""
+    """The jobs that were asked about. It is empty if Slurm did not answer."""
 
-    jobs: dict[str, Waiting] = field(default_factory=dict)
+    jobs: dict[str, SlurmJob] = field(default_factory=dict)
     gone: dict[str, str] = field(default_factory=dict)  # job -> cause

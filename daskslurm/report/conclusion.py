@@ -1,4 +1,4 @@
-"""What is left to do once the agents have stopped."""
+"""Record and print a run's outcome, once the agents have stopped."""
 
 import time
 from contextlib import suppress
@@ -10,11 +10,11 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Failure, Outcome, Phase, Progress, Ready
 from daskslurm.slurm import job
 
-CLEAN_UP_DEADLINE = 30.0  # for an agent to remove its spill directory
+CLEAN_UP_TIMEOUT = 30.0  # for an agent to remove its spill directory
 
 
 def record(run: RunDirectory, outcome: Outcome) -> Outcome:
-    """For a head that could not. Agents that still wait for the head see the record, and stop."""
+    """Store the outcome for a head that could not. Agents that still wait for the head see it, and stop."""
     with suppress(DaskSlurmError):
         if ready := run.read(Ready):
             scheduler_file.withdraw(ready)

@@ -1,11 +1,11 @@
-"""Links to a cluster's dashboard. They follow Dask's `distributed.dashboard.link`, and carry the token."""
+"""Make links to a cluster's dashboard, following Dask's `distributed.dashboard.link`."""
 
 import os
 import re
 import sys
-import warnings
 from contextlib import suppress
 
+from daskslurm.auth import loopback
 from daskslurm.errors import UsageError
 from daskslurm.rundir import paths
 from daskslurm.rundir.records import Ready
@@ -14,11 +14,10 @@ from daskslurm.settings.options import Settings
 
 _KEY = "distributed.dashboard.link"
 _DASKS_DEFAULT = "{scheme}://{host}:{port}/status"
-_LISTENING = "0A"
 
 
 def template(settings: Settings | None = None) -> str:
-    """The one that this process or `settings` names, or nothing if that is Dask's default."""
+    """Return the template that this process or `settings` names, or nothing if that is Dask's default."""
     named = _configured() if not settings or _KEY not in settings.set else settings.set[_KEY]
     # A command is given its own cluster's link there, which says nothing of another cluster.
     of_a_command = paths.ENDING_VARIABLE in os.environ and "{port" not in str(named)
@@ -29,21 +28,21 @@ def _configured() -> object:
     if config := sys.modules.get("dask.config"):
         return config.get(_KEY, None)
     named = None
-    with suppress(UsageError):  # a broken config file is reported by the verbs that start a cluster
+    with suppress(UsageError):  # The verbs that start a cluster report a broken config file.
         for source in (*sources.dask_files(os.environ), *sources.variables(os.environ)):
             named = source.dasks.get(_KEY, named)
     return named
 
 
-def _filled(template: str, ready: Ready, port: int) -> str:
+def filled(template: str, ready: Ready) -> str:
     scheme = "https" if ready.dashboard_tls else "http"
-    return template.format(**{**os.environ, "scheme": scheme, "host": ready.host, "port": port})
+    return template.format(**{**os.environ, "scheme": scheme, "host": ready.host, "port": ready.dashboard_port})
 
 
 def problem(ready: Ready, template: str) -> str:
-    """Why `link` cannot follow the template, if it cannot."""
+    """Return why a link cannot follow the template, if it cannot."""
     try:
-        _filled(template, ready, ready.dashboard_port)
+        filled(template, ready)
     except KeyError as error:
         return f"{_KEY} needs the variable {error.args[0]}, which is not set here"
     except (ValueError, IndexError, AttributeError, TypeError) as error:
@@ -51,57 +50,26 @@ def problem(ready: Ready, template: str) -> str:
     return ""
 
 
-def unheld(ready: Ready, template: str) -> str:
-    """Why a process that opens no port must not follow the template: the token could go to another account's."""
-    if "proxy/{port" not in template or _is_ours_on_localhost(ready.dashboard_port):
-        return ""
-    return f"{_KEY} needs a port on localhost; the dashboard_link of a Cluster or of connect() opens one"
+def is_proxied_to_localhost(template: str) -> bool:
+    """Return whether a server follows the link to a port on its own host, as jupyter-server-proxy's /proxy/{port}/."""
+    return "{port" in template and "{host" not in template and not re.search(r"//(localhost|127\.)", template)
 
 
-def _is_ours_on_localhost(port: int) -> bool:
-    with suppress(OSError), open("/proc/net/tcp") as table:
-        wanted = {(f"{address}:{port:04X}", _LISTENING, str(os.geteuid())) for address in ("0100007F", "00000000")}
-        return any((row[1], row[3], row[7]) in wanted for row in map(str.split, table))
-    return False
+def link(ready: Ready, template: str = "") -> str:
+    """Return a link with no token, for a log or a command.
+
+    It never leads through a proxy's localhost. Another account could hold that port, and would get the proxy's cookies.
+    """
+    if template and not problem(ready, template) and not is_proxied_to_localhost(template):
+        return filled(template, ready)
+    return filled("{scheme}://{host}:{port}", ready) + ready.dashboard_path
 
 
-def link_to_print(ready: Ready) -> str:
-    """For a process that does not stay."""
-    chosen = template() or ready.link_template
-    return link(ready, "" if unheld(ready, chosen) else chosen)
-
-
-def link_from_here(ready: Ready) -> str:
-    """For a process that stays, and so can pass connections on."""
-    from daskslurm.runtime import relay
-
-    chosen = template() or ready.link_template or _of_side_bar()
-    if trouble := problem(ready, chosen):
-        warnings.warn(f"{trouble}, so the link goes straight to the scheduler", stacklevel=3)
-    local = not trouble and "{port" in chosen and "{host" not in chosen  # as jupyter-server-proxy's /proxy/{port}/
-    return link(ready, chosen, port=relay.local_port(ready.host, ready.dashboard_port) if local else 0)
-
-
-def _of_side_bar() -> str:
-    """dask-labextension makes clusters in Jupyter's server, and its panes reach them only through that one's proxy."""
-    module = sys.modules.get("jupyter_server.serverapp")
-    if "dask_labextension" in sys.modules and module and module.ServerApp.initialized():
-        return f"{module.ServerApp.instance().base_url}proxy/{{port}}/status"
-    return ""
-
-
-def link(ready: Ready, template: str, token: bool = True, port: int = 0) -> str:
-    """`port` stands in for the dashboard's own. With a `problem`, the link goes straight to the scheduler."""
-    port = port or ready.dashboard_port
-    direct = _filled("{scheme}://{host}:{port}", ready, ready.dashboard_port) + ready.dashboard_path
-    url = direct if not template or problem(ready, template) else _filled(template, ready, port)
-    if not (token and ready.token):
-        return url
-    if url == direct or not ready.takes_token_in_path:
-        return f"{url}{'&' if '?' in url else '?'}token={ready.token}"
-    # Behind a proxy the token is part of the path: dask-labextension drops a query as it makes its panes' links.
-    path, mark, query = url.partition("?")
-    base, _, page = path.rpartition("/")
-    if re.search(rf"\b{port}\b", page) or base.endswith("/"):  # the template names no page
-        base, page = path, ""
-    return f"{base}/token={ready.token}/{page or 'status'}{mark}{query}"
+def link_for_owner(ready: Ready, template: str) -> str:
+    """Return a link that lets the owner in, for `status` alone."""
+    url, port = link(ready, template), ready.dashboard_port
+    if is_proxied_to_localhost(template) and not problem(ready, template) and loopback.is_own_listener(port):
+        url = filled(template, ready)
+        if not loopback.is_own_listener(port, ready.host):  # It is a client's port, which adds the token by itself.
+            return url
+    return f"{url}{'&' if '?' in url else '?'}token={ready.token}" if ready.token else url

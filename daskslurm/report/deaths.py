@@ -1,8 +1,8 @@
-"""How a process ended, in words, and what to do about it."""
+"""Say how a worker or an agent died, and what to do about it."""
 
 from daskslurm import text
 from daskslurm.errors import DaskSlurmError, Status
-from daskslurm.protocol.roles import Death, Fate, WorkerGivenUp
+from daskslurm.protocol.roles import Death, DeathCause, WorkerGivenUp
 from daskslurm.slurm.step import TaskEnd
 
 # An agent that has no link says what is wrong by its exit status.
@@ -14,30 +14,30 @@ ASK_ADMINISTRATORS = "ask your administrators about this node"
 
 
 def describe(death: Death) -> str:
-    match death.fate:
-        case Fate.EXITED:
+    match death.cause:
+        case DeathCause.EXITED:
             return text.ending(death.exit_code)
-        case Fate.CUT_OFF:
+        case DeathCause.CUT_OFF:
             return "lost its connection to the scheduler"
-        case Fate.OVER_LIMIT:
+        case DeathCause.OVER_LIMIT:
             return f"ran out of memory (its limit is {text.size(death.limit)})"
-        case Fate.OUT_OF_MEMORY:
+        case DeathCause.OUT_OF_MEMORY:
             return f"was killed as the node ran out of memory (the job may use {text.size(death.limit)} there)"
-        case Fate.SILENT:
+        case DeathCause.SILENT:
             return f"was silent for over {text.duration(death.limit)} (Dask's worker-ttl)"
-        case Fate.HOLDS_GPU:
+        case DeathCause.HOLDS_GPU:
             return f"holds the GPU memory of {death.neighbour}"
 
 
-def for_want_of_memory(death: Death) -> bool:
-    return death.fate in (Fate.OVER_LIMIT, Fate.OUT_OF_MEMORY)
+def is_out_of_memory(death: Death) -> bool:
+    return death.cause in (DeathCause.OVER_LIMIT, DeathCause.OUT_OF_MEMORY)
 
 
 def worker_given_up(message: WorkerGivenUp) -> DaskSlurmError:
     death, fix = message.death, "see the log for what kills it"
-    if for_want_of_memory(death):
+    if is_out_of_memory(death):
         fix = MORE_MEMORY
-    elif death.fate is Fate.CUT_OFF:
+    elif death.cause is DeathCause.CUT_OFF:
         fix = "check the network between them"
     if not message.times:
         return DaskSlurmError(f"a worker {describe(death)} while it started", fix, Status.DIED)
@@ -46,7 +46,7 @@ def worker_given_up(message: WorkerGivenUp) -> DaskSlurmError:
 
 
 def python_failed(end: TaskEnd, last_line: str) -> DaskSlurmError:
-    """The command of --python has ended before its agent joined."""
+    """Return the error for a `--python` command that ended before its agent joined."""
     if end.status == NO_RUN_DIRECTORY:
         return DaskSlurmError("--python does not see the run directory", f"{SHARED_HOME}, and bind it into the image")
     if end.status in (None, ANOTHER_RELEASE, NO_SLURM_VARIABLES, Status.NOT_READY):

@@ -1,4 +1,4 @@
-"""From failures, in any order, to one report with the root cause last."""
+"""Turn failures, in any order, into one report with the root cause last."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _ORDER = {phase.value: index for index, phase in enumerate(Phase)}
 
 @dataclass(frozen=True)
 class Group:
-    """Equal failures."""
+    """These hosts have failed in the same way."""
 
     first: Failure
     hosts: tuple[str, ...]
@@ -25,15 +25,15 @@ def _precedence(failure: Failure) -> tuple[object, ...]:
 
 
 def rank(failures: Iterable[Failure]) -> list[Group]:
-    """The root cause first."""
+    """Group equal failures, with the root cause first."""
     groups: dict[tuple[object, ...], list[Failure]] = {}
     for failure in sorted(failures, key=_precedence):
         groups.setdefault((failure.phase, failure.cause, failure.fix, failure.status), []).append(failure)
     return [Group(same[0], tuple(sorted({failure.host for failure in same}))) for same in groups.values()]
 
 
-def pointer(root: Group) -> str:
-    """What every other node says."""
+def short_notice(root: Group) -> str:
+    """Return the line with which the other nodes refer to the root cause."""
     whose = "its log" if len(root.hosts) == 1 else "their logs"
     return f"{text.hosts(root.hosts)} failed while {root.first.phase}; see {whose}"
 
@@ -70,7 +70,7 @@ def closing_lines(outcome: Outcome, run: RunDirectory) -> list[str]:
 
 
 def as_error(outcome: Outcome, run: RunDirectory) -> DaskSlurmError:
-    """For those who were waiting for a cluster that is no more."""
+    """Return the error for a caller that was waiting for a cluster that has ended."""
     if not outcome.failures:
         return DaskSlurmError(f"the cluster of job {run.job.id} has ended: {outcome.reason}", "start a new one")
     root = rank(outcome.failures)[0]

@@ -1,15 +1,15 @@
-"""Our lines in the job log, which is standard error."""
+"""Write our lines to the job log, which is standard error."""
 
 import math
 from contextlib import suppress
 
-from daskslurm.process.writer import STALL_DEADLINE, Writer, write_all
+from daskslurm.process.writer import STALL_TIMEOUT, Writer, write_all
 
 writer = Writer()
 
 
 def _write_now(data: bytes) -> None:
-    with suppress(OSError):  # a full disk or a closed terminal must not stop a clean-up
+    with suppress(OSError):  # A full disk or a closed terminal must not stop a clean-up.
         write_all(2, data)
 
 
@@ -18,7 +18,7 @@ def write_bytes(data: bytes) -> None:
 
 
 def write(*lines: str) -> None:
-    """In one write, so that nodes' lines do not mix."""
+    """Write the lines in one call, so that they do not mix with other nodes' lines."""
     write_bytes("".join(f"{line}\n" for line in lines).encode(errors="replace"))
 
 
@@ -27,9 +27,9 @@ def say(*lines: str) -> None:
 
 
 def wait_for_room() -> None:
-    """The command's own output is never dropped: it waits, as it would without us."""
+    """Block until the log's buffer has room. The command's own output waits, and is never dropped."""
     writer.wait_for_room(math.inf)
 
 
 def flush() -> None:
-    writer.flush(STALL_DEADLINE)
+    writer.flush(STALL_TIMEOUT)

@@ -1,4 +1,4 @@
-"""The lines that say a cluster is ready, and how to reach it."""
+"""Write the lines that say that a cluster is ready, and how to reach it."""
 
 import getpass
 import os
@@ -10,18 +10,18 @@ from daskslurm.rundir import paths
 from daskslurm.rundir.records import Progress, Ready
 
 
-def ready_lines(ready: Ready, progress: Progress, job: str, serving: bool, token: bool = False) -> list[str]:
+def ready_lines(ready: Ready, progress: Progress, job: str, serving: bool) -> list[str]:
     size = f"{text.count(progress.workers, 'worker')} on {text.count(progress.nodes, 'node')}"
     stop = [f"  stop       daskslurm down {job}"] if serving else []
     return [
         f"ready in {text.duration(ready.seconds)}: {size}, {ready.transport}",
-        *directions(ready, job, token, ready.link_template),
+        *directions(ready, job, token=False, template=ready.link_template),
         *stop,
     ]
 
 
 def directions(ready: Ready, job: str, token: bool, template: str) -> list[str]:
-    """A job log is often readable by others, so the token goes only to the owner's terminal."""
+    """Return the lines on how to connect. Others can often read a job log, so only `status` shows the token."""
     needs = []
     if "+daskslurm" in ready.address:
         needs.append("daskslurm installed")
@@ -30,15 +30,16 @@ def directions(ready: Ready, job: str, token: bool, template: str) -> list[str]:
     host, port = ready.host, ready.dashboard_port
     where = f"  (`daskslurm status {job}` adds its token)" if ready.token and not token else ""
     remark = f"  # needs {' and '.join(needs)}" if needs else ""
-    problem = dashboard.problem(ready, template) or (token and dashboard.unheld(ready, template))
-    lines = [
-        f"  connect    Client(scheduler_file={ready.scheduler_file!r}){remark}",
-        f"  dashboard  {dashboard.link(ready, '' if problem else template, token)}{where}",
-    ]
-    if problem:
+    link = dashboard.link_for_owner if token else dashboard.link
+    shown = link(ready, template)
+    direct = link(ready, "")
+    lines = [f"  connect    Client(scheduler_file={ready.scheduler_file!r}){remark}", f"  dashboard  {shown}{where}"]
+    if shown != direct:
+        lines.append(f"  direct     {direct}")
+    elif problem := dashboard.problem(ready, template):
         lines.append(f"  note       {problem}")
-    elif template:
-        lines.append(f"  direct     {dashboard.link(ready, '', token)}")
+    elif dashboard.is_proxied_to_localhost(template):
+        lines.append("  note       for a link through your proxy, use the dashboard_link of a Cluster or of connect()")
     if not host.startswith("127."):
         lines.append(f"  tunnel     ssh -N -L {port}:{host}:{port} {_account()}{ready.login or 'LOGIN_NODE'}")
     return lines
@@ -47,5 +48,5 @@ def directions(ready: Ready, job: str, token: bool, template: str) -> list[str]:
 def _account() -> str:
     try:
         return f"{getpass.getuser()}@"
-    except (KeyError, OSError):  # a container may know no name for the user
+    except (KeyError, OSError):  # A container may have no name for the user.
         return ""

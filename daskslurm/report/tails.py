@@ -1,4 +1,4 @@
-"""The end of a log, for a failure report."""
+"""Take the end of a log, for a failure report."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ _LINES = 8
 
 
 def of_bytes(content: bytes) -> tuple[str, ...]:
-    """The last lines that say more than routine progress, or else just the last lines."""
+    """Return the last lines that are not at level INFO, or else just the last lines."""
     lines = log_format.unmarked(content.decode(errors="replace")).splitlines()
     lines = [line[:200] for line in lines if line.strip(" ^~")]
     return tuple([line for line in lines if " - INFO - " not in line][-_LINES:] or lines[-3:])

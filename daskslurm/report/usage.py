@@ -1,4 +1,4 @@
-"""A run's `usage` in words, for the job log and for `status`."""
+"""Describe a run's `usage`, for the job log and for `status`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from daskslurm import text
 
 
 def usage_rows(usage: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Pairs of a label and a line. The first release stored fewer figures."""
+    """Return pairs of a label and a line. Figures that the first release did not store may be absent."""
     restarts = [f"{times} x {cause}" for cause, times in (usage.get("restarts") or {}).items()]
     rows = {
         "summary": ", ".join(_summary(usage)),

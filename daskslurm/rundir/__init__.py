@@ -1,1 +1,1 @@
-"""The records that nodes and login shells share through the file system."""
+"""Store the records that nodes and login shells share through the file system."""

@@ -1,4 +1,4 @@
-"""The lines of a node's log. Dask's and ours are `TIME - NAME - LEVEL - text`, and tasks' `TIME - printed - text`."""
+"""Format a node's log. Dask's lines and ours are `TIME - NAME - LEVEL - text`, and tasks' `TIME - printed - text`."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""Clusters' names. Each use of a name is a numbered file, and the highest holds it.
+"""Store clusters' names. Each use of a name is a numbered file, and the highest number holds the name.
 
 Making a link is atomic on every shared file system, where locks are not: of two who race for a number, one fails.
 """
@@ -38,17 +38,14 @@ def job_of(name: str) -> JobDirectory | None:
 
 
 def take(name: str, number: int, claim: Claim) -> bool:
-    """False if another process has that number."""
+    """Store the claim under that number. Return False if another process has the number already."""
     try:
-        paths.home().parent.mkdir(parents=True, exist_ok=True)
-        for directory in (paths.home(), _root(), _root() / name):
-            directory.mkdir(mode=0o700, exist_ok=True)
+        paths.make_private(_root() / name)
         with suppress(FileExistsError):
             store.write_whole(_root() / name / f"{number}.json", store.encoded(claim), replace=False)
             return True
     except OSError as error:
-        fix = f"set {paths.HOME_VARIABLE} to a writable directory of your own that all nodes see"
-        raise DaskSlurmError(f"cannot write in {text.path(_root())}: {error.strerror}", fix) from None
+        raise DaskSlurmError(f"cannot write in {text.path(_root())}: {error.strerror}", paths.HOME_FIX) from None
     return False
 
 
@@ -58,8 +55,9 @@ def update(name: str, number: int, claim: Claim) -> None:
 
 def prune() -> None:
     """Remove old uses whose job has no records any more."""
-    for name in store.listing(_root()):
-        for path in (_root() / name / file for file in filter(_NUMBERED.fullmatch, store.listing(_root() / name))):
+    for name in paths.few_to_prune(store.listing(_root())):
+        for file in filter(_NUMBERED.fullmatch, store.listing(_root() / name)):
+            path = _root() / name / file
             with suppress(OSError, DaskSlurmError):
                 if time.time() - path.stat().st_mtime > paths.KEEP_DAYS * 86400:
                     claim = store.load_record(path, Claim)

@@ -1,10 +1,13 @@
-"""Every path under $DASKSLURM_HOME."""
+"""Define every path under $DASKSLURM_HOME."""
 
+import math
 import os
+import random
 import re
 import shutil
 import time
-from collections.abc import Container
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,17 +17,21 @@ from daskslurm.errors import DaskSlurmError
 from daskslurm.rundir import store
 from daskslurm.rundir.records import Jobs, Outcome, Pointer, Record, Request, Submission
 
+S = TypeVar("S")
 T = TypeVar("T", bound=Record)
 
 HOME_VARIABLE = "DASKSLURM_HOME"
+HOME_FIX = f"set {HOME_VARIABLE} to a writable directory of your own that all nodes see"
 RUN_VARIABLE = "DASKSLURM_RUN"
-# The command's own copy of the ending flag, on its node's disk, where a stall of the home does not hold it up.
+# This names the command's copy of the ending flag. It is on the node's disk, in case the home directory stalls.
 ENDING_VARIABLE = "DASKSLURM_ENDING"
-# In a job that a cluster has submitted: the order's number, a colon, and the file with its group's settings.
-ORDER_VARIABLE = "DASKSLURM_ORDER"
+# In a job that a cluster has submitted, this holds the submission's number, a colon, and its group's settings file.
+SUBMISSION_VARIABLE = "DASKSLURM_ORDER"
 LOCAL = "_local"  # in place of a Slurm cluster's name
 KEEP_DAYS = 30
 _JOB = re.compile(r"\d+|local-[\w.-]+")
+_ENDED = re.compile(r"(.+)@(\d+)")  # an empty file beside a local cluster's directory, with the time of its end
+_PRUNED_AT_ONCE = 20
 _RUN = re.compile(r"run-(\d+)")
 
 
@@ -32,13 +39,33 @@ def home() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get(HOME_VARIABLE) or "~/.daskslurm")))
 
 
+def make_private(path: Path) -> None:
+    """Create a directory two levels under the home. Each level that is created is open only to this account."""
+    home().parent.mkdir(parents=True, exist_ok=True)
+    for directory in (home(), path.parent, path):
+        directory.mkdir(mode=0o700, exist_ok=True)
+
+
 def import_cache() -> Path:
     return home() / "_imports"
 
 
 def cluster_names() -> list[str]:
-    """The Slurm clusters that there are records of."""
-    return [name for name in store.listing(home()) if name != LOCAL and JobDirectory.all(name)]
+    """Return the Slurm clusters that there are records of."""
+    return [
+        name for name in store.listing(home()) if name != LOCAL and any(map(is_job_id, store.listing(home() / name)))
+    ]
+
+
+def few_to_prune(items: list[S]) -> list[S]:
+    """Return a few at random. Pruning checks only those, so that its time does not grow with the history."""
+    return random.SystemRandom().sample(items, min(len(items), _PRUNED_AT_ONCE))
+
+
+def local_ends() -> dict[str, int]:
+    """Return when each local cluster ended, from one listing. Slurm cannot tell of those, nor do their ids."""
+    marks = filter(None, map(_ENDED.fullmatch, store.listing(home() / LOCAL)))
+    return {mark[1]: int(mark[2]) for mark in marks}
 
 
 def is_job_id(name: str) -> bool:
@@ -53,7 +80,7 @@ class _Directory:
         store.write_record(self.path / record.FILE, record)
 
     def read(self, kind: type[T]) -> T | None:
-        """Raises `store.Unreadable`."""
+        """Return the record, or None if there is none. Raise `store.Unreadable` if it cannot be used."""
         return store.load_record(self.path / kind.FILE, kind)
 
     def changed(self) -> float:
@@ -64,7 +91,7 @@ class _Directory:
 
 
 class RunDirectory(_Directory):
-    """One start of a cluster."""
+    """Each start of a cluster has such a directory for its records and logs."""
 
     @property
     def job(self) -> "JobDirectory":
@@ -79,19 +106,23 @@ class RunDirectory(_Directory):
         return self.path / "summary.json"
 
     @property
+    def journal_file(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
     def launcher_output(self) -> Path:
-        """In place of a job log, for a cluster that Python has started in an allocation or on this machine."""
+        """Return the file that replaces the job log when Python starts a cluster in an allocation or locally."""
         return self.path / "launcher.out"
 
     def group_file(self, digest: str) -> Path:
         return self.path / f"group-{digest}.json"
 
     def job_output(self, job: str) -> Path:
-        """The job log of one that this cluster has submitted."""
+        """Return the log of a job that this cluster has submitted."""
         return self.path / f"job-{job}.out"
 
     def reserve_space(self) -> None:
-        """For the two last records, so that they can be written after the disk has filled."""
+        """Reserve space for the two last records, so that they can be written after the disk has filled."""
         for path in (self.path / Outcome.FILE, self.summary_file):
             store.reserve(path)
 
@@ -107,7 +138,7 @@ class RunDirectory(_Directory):
         return {name.removesuffix(".log"): self.path / name for name in names}
 
     def all_logs(self) -> dict[str, Path]:
-        """With those of the jobs that have joined, as NODE@JOB."""
+        """Return the nodes' logs, with those of the jobs that have joined under NODE@JOB."""
         logs = self.logs()
         for job in (job for job in (self.read(Jobs) or Jobs()).jobs if job.run):
             logs |= {f"{node}@{job.job}": path for node, path in RunDirectory(Path(job.run)).logs().items()}
@@ -126,6 +157,29 @@ class JobDirectory(_Directory):
     def all(cls, cluster: str) -> list["JobDirectory"]:
         return [cls.of(cluster, name) for name in store.listing(home() / cluster) if is_job_id(name)]
 
+    @classmethod
+    def newest_first(cls, cluster: str) -> Iterator["JobDirectory"]:
+        """Order jobs by name alone: Slurm's ids rise, and local clusters that have not marked their end come first."""
+        ends = local_ends() if cluster == LOCAL else {}
+        ids = filter(is_job_id, store.listing(home() / cluster))
+        order = sorted(ids, key=lambda name: int(name) if name.isdigit() else ends.get(name, math.inf), reverse=True)
+        return (cls.of(cluster, name) for name in order)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path) or self.id in store.listing(self.path.parent)
+
+    def mark_end(self, ended: bool) -> None:
+        """Set or remove what `local_ends` reads. A process id, and so the job's, may be used again."""
+        with suppress(OSError, DaskSlurmError):
+            if earlier := local_ends().get(self.id):
+                self.path.with_name(f"{self.id}@{earlier}").unlink()
+            if ended:
+                self.path.with_name(f"{self.id}@{time.time_ns()}").touch(0o600)
+
+    @property
+    def local_host(self) -> str:
+        return self.id.removeprefix("local-").rpartition("-")[0]
+
     @property
     def id(self) -> str:
         return self.path.name
@@ -136,7 +190,7 @@ class JobDirectory(_Directory):
 
     @property
     def full_id(self) -> str:
-        """Unique at a site with several Slurm clusters."""
+        """Return an id that is unique at a site with several Slurm clusters."""
         return self.id if self.is_local else f"{self.id};{self.cluster}"
 
     @property
@@ -149,9 +203,7 @@ class JobDirectory(_Directory):
 
     def create(self) -> None:
         try:
-            home().parent.mkdir(parents=True, exist_ok=True)
-            for directory in (home(), self.path.parent, self.path):
-                directory.mkdir(mode=0o700, exist_ok=True)
+            make_private(self.path)
             foreign = any(path.stat().st_uid != os.geteuid() for path in (self.path.parent, self.path))
         except OSError as error:
             raise _unwritable(self.path, error.strerror) from None
@@ -159,7 +211,7 @@ class JobDirectory(_Directory):
             raise _unwritable(self.path, "it belongs to another account")
 
     def runs(self) -> list[RunDirectory]:
-        """Oldest first."""
+        """Return the job's runs, oldest first."""
         numbers = sorted(int(match[1]) for match in map(_RUN.fullmatch, store.listing(self.path)) if match)
         return [RunDirectory(self.path / f"run-{number}") for number in numbers]
 
@@ -180,34 +232,32 @@ class JobDirectory(_Directory):
                 raise _unwritable(run.path, error.strerror) from None
             return run
 
-    def announce(self, step: str, run: RunDirectory) -> None:
+    def set_run_of_step(self, step: str, run: RunDirectory) -> None:
         store.write_record(self.path / f"step-{step}.json", Pointer(run.path.name))
 
-    def announced(self, step: str) -> RunDirectory | None:
+    def run_of_step(self, step: str) -> RunDirectory | None:
         pointer = store.load_record(self.path / f"step-{step}.json", Pointer)
         return RunDirectory(self.path / pointer.run) if pointer else None
 
     def changed(self) -> float:
         return max([super().changed(), *(run.changed() for run in self.runs())])
 
+    def is_expired(self) -> bool:
+        return time.time() - self.changed() >= KEEP_DAYS * 86400
 
-def _unwritable(path: Path, why: str | None) -> DaskSlurmError:
-    fix = f"set {HOME_VARIABLE} to a writable directory of your own that all nodes see"
-    return DaskSlurmError(f"cannot create {text.path(path)}: {why}", fix)
-
-
-def prune(jobs: list[JobDirectory], live: Container[str]) -> None:
-    """Remove what we stored for jobs that ended long ago. Files that users put beside it stay."""
-    for job in jobs:
-        if job.id in live or time.time() - job.changed() < KEEP_DAYS * 86400:
-            continue
-        for run in job.runs():
+    def remove(self) -> None:
+        """Remove what we stored. Files that users put beside it stay."""
+        for run in self.runs():
             if Request.FILE in store.listing(run.path):
                 shutil.rmtree(run.path, ignore_errors=True)
         ours = re.compile(rf"step-[\d.]+json|scheduler\.json|{re.escape(Submission.FILE)}")
-        try:
-            for name in filter(ours.fullmatch, store.listing(job.path)):
-                (job.path / name).unlink()
-            job.path.rmdir()
-        except OSError:
-            continue
+        with suppress(OSError):
+            for name in filter(ours.fullmatch, store.listing(self.path)):
+                (self.path / name).unlink()
+            self.path.rmdir()
+            if self.is_local:
+                self.mark_end(False)
+
+
+def _unwritable(path: Path, why: str | None) -> DaskSlurmError:
+    return DaskSlurmError(f"cannot create {text.path(path)}: {why}", HOME_FIX)

@@ -1,4 +1,4 @@
-"""What is stored. A field may be added with a default; any other change needs a new format and a migration."""
+"""The stored records. A field may be added with a default; any other change needs a new format and a migration."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -18,7 +18,7 @@ class Purpose(StrEnum):
 
 
 class Phase(StrEnum):
-    """In their order. The values are stored, and also shown."""
+    """The phases of a run, in order. The values are stored, and also shown."""
 
     JOINING = "starting agents"
     CHECKING = "checking nodes"
@@ -32,21 +32,22 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class Size:
-    """What a group is to have: a fixed number, or with `idle_after` a range in which it follows the work."""
+    """A group's target size: a fixed number, or with `idle_after` a range in which it follows the work."""
 
     minimum: int
     maximum: int | None  # None is no limit
     in_workers: bool = False  # or else in nodes
     idle_after: float | None = None
+    target_duration: float | None = None  # With None, Dask's config has it.
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """A wish for one group's size."""
+class ScaleRequest:
+    """A request for one group's size. It goes from `scale` or `adapt` to the head, and on to each submitted job."""
 
-    size: Size
+    size: Size = Size(0, 0)  # The files of some stored runs have none.
     group: str | None = None  # None is the first job's
-    settings: dict[str, Any] = field(default_factory=dict)  # of its jobs
+    settings: dict[str, Any] = field(default_factory=dict)  # of the group's jobs
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,13 @@ class Request:
     array_task: str = ""  # such as 30_1
     notebook_memory: dict[str, int] = field(default_factory=dict)  # what the caller of Cluster() holds, by its node
     link_template: str = ""  # distributed.dashboard.link
-    marks_printed: bool = False  # in the nodes' logs
     group: str = ""  # empty in a release whose clusters cannot be joined
     joins: Membership | None = None
-    scaling: tuple[Scaling, ...] = ()  # from the start
+    scaling: tuple[ScaleRequest, ...] = ()  # from the start
 
 
 class JobState(StrEnum):
-    """Of one job of a cluster. The values are stored, and also shown."""
+    """The state of one job of a cluster. The values are stored, and also shown."""
 
     SUBMITTING = "submitting"
     QUEUED = "queued"
@@ -142,14 +142,6 @@ class Jobs:
 
 
 @dataclass(frozen=True)
-class GroupSettings:
-    """For the jobs that a cluster submits. Some values are too secret for a batch script's command line."""
-
-    group: str
-    settings: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class Progress:
     FILE: ClassVar[str] = "progress.json"
 
@@ -170,13 +162,12 @@ class Ready:
     scheduler_file: str
     head: str
     dashboard_port: int
-    token: str
+    token: str = field(repr=False)
     transport: str
     seconds: float
     dashboard_path: str = "/status"
     login: str = ""
     link_template: str = ""  # the job's distributed.dashboard.link
-    takes_token_in_path: bool = False
     dashboard_tls: bool = False
 
     @property
@@ -220,7 +211,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Notice:
-    """Why the cluster will soon end, in words that follow "job 7". Without them, it will not."""
+    """Why the cluster will soon end, in words that follow "job 7". It is empty if no end is near."""
 
     FILE: ClassVar[str] = "notice.json"
 
@@ -231,7 +222,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Claim:
-    """Who holds a name: a job, or until there is one, the process that is starting it. With neither, nobody."""
+    """The holder of a name: a job, or until there is one, the process that is starting it. It may have neither."""
 
     cluster: str = ""
     job: str = ""
@@ -241,6 +232,6 @@ class Claim:
 
 @dataclass(frozen=True)
 class Pointer:
-    """From a step to its run, for tasks that have no launcher to tell them."""
+    """The run directory of a step, for tasks that have no launcher to tell them."""
 
     run: str

@@ -1,1 +1,1 @@
-"""Options: declared once in `options`, parsed by `kinds`, gathered by `sources`."""
+"""Options are declared once in `options`, parsed by `kinds` and gathered by `sources`."""

@@ -1,4 +1,4 @@
-"""Catch slips in Dask's config, and keywords that are ours to set, without the cost of importing Dask."""
+"""Catch mistakes in Dask's config, and keywords that daskslurm sets itself, without importing Dask."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ from daskslurm import text
 from daskslurm.errors import UsageError
 from daskslurm.settings import kinds, sources
 
-# Keywords that the plan depends on, and the option that sets each.
+# The plan depends on these keywords, so each must be set through our option.
 _OURS = {
     "host": "--interface",
     "interface": "--interface",
@@ -29,7 +29,7 @@ _FRACTIONS = [f"distributed.worker.memory.{name}" for name in ("target", "spill"
 
 
 def check(option: str, value: Any, as_dask_reads_it: Mapping[str, Any]) -> None:
-    """Keys of a Dask config file pass, as they do in Dask."""
+    """Raise ValueError for a reserved keyword or a misspelt key. Keys of a Dask config file pass, as in Dask."""
     if option in ("scheduler_option", "worker_option"):
         for keyword in value:
             _check_keyword(keyword)
@@ -57,7 +57,7 @@ def _defaults(package: str = "distributed") -> Any:
 
 
 def check_key(key: str) -> None:
-    """Any library may add keys, so only a near miss of one of distributed's is an error."""
+    """Raise ValueError for a near miss of one of distributed's keys. Others pass, since any library may add keys."""
     tree, parts = _defaults(), sources.canonical(key).split(".")
     for depth, part in enumerate(parts):
         if not isinstance(tree, dict) or part.endswith("environ") or part == "distributed-ucxx":
@@ -72,12 +72,12 @@ def check_key(key: str) -> None:
 
 
 def corrections(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that Dask takes at first and fails on later, as they were meant."""
+    """Return corrected values for those that Dask accepts at first and fails on later."""
     return _empty_sections(config) | _unquoted_numbers(config)
 
 
 def _empty_sections(config: Mapping[str, Any]) -> dict[str, Any]:
-    """YAML reads one as None, which breaks every later refresh of the config."""
+    """Replace each empty section with {}. YAML reads it as None, which breaks every refresh of the config."""
     empty = [key for key, value in config.items() if value is None]
     known = [sources.canonical(key) for key in kinds.flatten(_defaults("dask") | _defaults())] if empty else []
     return {key: {} for key in empty if any(name.startswith(f"{sources.canonical(key)}.") for name in known)}

@@ -1,4 +1,8 @@
-"""Strict parsers. Each takes text, or what YAML or Python made of it, and raises ValueError with the fix."""
+"""Parse the values of options strictly.
+
+Each parser takes text, or what YAML or Python made of it, and raises ValueError with the fix. Sizes and durations
+mean what they do in Dask. Its parsers are not used, since importing Dask would slow every launcher down.
+"""
 
 import ast
 import json
@@ -14,7 +18,7 @@ from daskslurm import text
 from daskslurm.errors import UsageError
 from daskslurm.settings import limits, sbatch_forms
 
-# Of a cluster. It is a file name too, and can never be taken for a job id.
+# A cluster's name is also a file name, and must never look like a job id.
 NAME_PATTERN = r"(?!local-)[^\W\d_][\w.-]{0,62}"
 _TRUE = ("true", "yes", "on", "1", "y", "t")
 _FALSE = ("false", "no", "off", "0", "n", "f")
@@ -34,10 +38,11 @@ class Kind:
     parse: Callable[[Any], Any]
     repeats: bool = False
     choices: tuple[str, ...] = ()
+    typed_by_yaml: bool = False  # Any other value in a config file reaches `parse` as the text that was written.
 
 
 def parse(kind: Kind, value: object, name: str) -> Any:
-    """For an argument that is no setting."""
+    """Parse an argument that is not a setting, or raise `UsageError`."""
     try:
         return kind.parse(value)
     except ValueError as error:
@@ -80,7 +85,8 @@ def _bytes(value: object) -> int:
     if not match or not math.isfinite(float(match[1])):
         raise ValueError("use a size such as 4GB or 4GiB")
     power = "kmgtp".index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * int((1024 if match[3] else 1000) ** power))
+    base = 1024 if match[3] else 1000
+    return int(float(match[1]) * base**power)
 
 
 def _size(value: object) -> int:
@@ -90,7 +96,7 @@ def _size(value: object) -> int:
 
 
 def _memory_limit(value: object) -> float | None:
-    """As `dask worker` takes it: up to 1 it is a fraction, and 0 is no limit."""
+    """Parse a limit as `dask worker` does: a number up to 1 is a fraction, and 0 is no limit."""
     if _word(value) == "auto":
         return None
     if _word(value) == "none":
@@ -101,7 +107,7 @@ def _memory_limit(value: object) -> float | None:
 
 
 def _slurm_memory(value: object) -> str:
-    """What sbatch takes keeps sbatch's meaning, in which a bare number is MiB."""
+    """Return a size for sbatch. Its own forms keep their meaning, so a bare number is MiB."""
     word = _word(value).replace(" ", "")
     if re.fullmatch(r"\d{1,8}|\d+[kmgt]b?", word):
         return word.upper()
@@ -110,12 +116,12 @@ def _slurm_memory(value: object) -> str:
     return f"{math.ceil(_size(word) / 2**20)}M"
 
 
-def _share(value: object) -> float:
-    """Up to 1 it is a fraction; above, bytes."""
+def _gpu_share(value: object) -> float:
+    """Parse a share of a GPU: a number up to 1 is a fraction, and anything else is a size."""
     if re.fullmatch(_NUMBER, _word(value)) and float(_word(value)) <= 1:
         return float(_word(value))
     try:
-        return _bytes(value) and _size(value)
+        return _size(value) if _bytes(value) else 0
     except ValueError:
         raise ValueError("use a fraction of the GPU such as 0.7, or a size such as 20GB") from None
 
@@ -136,7 +142,9 @@ def _timeout(value: object) -> float:
 
 
 def _timeout_or_none(value: object) -> float | None:
-    return None if _word(value) in ("none", "never", *_FALSE) else _duration(value) or None
+    if _word(value) in ("none", "never", *_FALSE):
+        return None
+    return _duration(value) or None
 
 
 def _line(value: object) -> str:
@@ -193,8 +201,8 @@ def _shell_text(value: object) -> str:
 
 
 def node_range(value: object) -> tuple[str, int, int]:
-    """The group, if one is named, and the least and the most nodes."""
-    if not isinstance(value, str):  # YAML takes 1:16 for 76
+    """Return the group, which may be empty, and the minimum and maximum number of nodes."""
+    if not isinstance(value, str):
         raise ValueError('write it as text, in quotes: "1:16"')
     if not (match := re.fullmatch(r"\s*(?:([^=\s][^=]*?)\s*=\s*)?([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", value)):
         raise ValueError("write the least and the most nodes as 1:16, or for a group as gpu=0:4")
@@ -204,7 +212,8 @@ def node_range(value: object) -> tuple[str, int, int]:
 
 
 def _range(value: object) -> str:
-    return "{}={}:{}".format(*node_range(value)).removeprefix("=")
+    group, least, most = node_range(value)
+    return f"{group}={least}:{most}" if group else f"{least}:{most}"
 
 
 def _several(metavar: str, parse: Callable[[Any], str]) -> Kind:
@@ -220,7 +229,7 @@ def _slurm_arguments(value: object) -> tuple[str, ...]:
 
 
 def literal(typed: str) -> Any:
-    """Numbers, booleans, null, lists and mappings get their type; all else stays as it was typed."""
+    """Give numbers, booleans, null, lists and mappings their type. Return anything else as it was typed."""
     constants = {"true": True, "false": False, "none": None, "null": None}
     if typed.lower() in constants:
         return constants[typed.lower()]
@@ -250,13 +259,13 @@ def _pairs(value: object, convert: Callable[[str], Any]) -> dict[str, Any]:
             continue
         key, equals, typed = str(item).partition("=")
         if not equals or not key.strip():
-            raise ValueError(f"write each as KEY=VALUE, which value {number} is not")  # it may be a secret
+            raise ValueError(f"write each as KEY=VALUE, which value {number} is not")  # It may be a secret.
         pairs[key.strip()] = convert(typed)
     return pairs
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} -> {"a.b": 1}"""
+    """Turn {"a": {"b": 1}} into {"a.b": 1}."""
     flat = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value and not any("." in str(inner) for inner in value):
@@ -281,13 +290,13 @@ def _keywords(value: object) -> dict[str, Any]:
 
 
 BOOLEAN = Kind("", _boolean)
-SIZE = Kind("SIZE", _size)
-MEMORY_LIMIT = Kind("SIZE|FRACTION", _memory_limit)
+SIZE = Kind("SIZE", _size, typed_by_yaml=True)
+MEMORY_LIMIT = Kind("SIZE|FRACTION", _memory_limit, typed_by_yaml=True)
 SLURM_MEMORY = Kind("SIZE", _slurm_memory)
-SHARE = Kind("SIZE|FRACTION", _share)
-DURATION = Kind("DURATION", _duration)
-TIMEOUT = Kind("DURATION", _timeout)
-TIMEOUT_OR_NONE = Kind("DURATION", _timeout_or_none)
+SHARE = Kind("SIZE|FRACTION", _gpu_share, typed_by_yaml=True)
+DURATION = Kind("DURATION", _duration, typed_by_yaml=True)
+TIMEOUT = Kind("DURATION", _timeout, typed_by_yaml=True)
+TIMEOUT_OR_NONE = Kind("DURATION", _timeout_or_none, typed_by_yaml=True)
 TEXT = Kind("TEXT", _line)
 JOB = Kind("JOB", lambda value: _line(value).strip())
 RANGES = _several("[GROUP=]MIN:MAX", _range)
@@ -298,8 +307,8 @@ SLURM_TIME = Kind("TIME", _slurm_time)
 MODULES = _several("MODULE", _module)
 ARGUMENTS = Kind("ARG", _slurm_arguments, repeats=True)
 SHELL_LINES = _several("LINE", _shell_text)
-CONFIG = Kind("KEY=VALUE", lambda value: flatten(_pairs(value, literal)), repeats=True)
+CONFIG = Kind("KEY=VALUE", lambda value: flatten(_pairs(value, literal)), repeats=True, typed_by_yaml=True)
 VARIABLES = Kind("NAME=VALUE", _variables, repeats=True)
-KEYWORDS = Kind("KEY=VALUE", _keywords, repeats=True)
-# Their values are kept out of logs and command lines.
+KEYWORDS = Kind("KEY=VALUE", _keywords, repeats=True, typed_by_yaml=True)
+# Values of these kinds are kept out of logs and command lines.
 MAY_BE_SECRET = (CONFIG, VARIABLES, KEYWORDS)

@@ -1,4 +1,4 @@
-"""How large and how deep settings may be."""
+"""Limit the size and the nesting of settings."""
 
 from collections.abc import Mapping
 
@@ -13,22 +13,27 @@ MOST_OPTION_BYTES = 130_000
 
 
 def check_yaml(content: bytes, loader: type) -> None:
-    """From the parser's events, since loading is what would recurse, or write every alias out. Raises ValueError."""
+    """Raise ValueError if a YAML file is too large or too deep.
+
+    This reads only the parser's events, since loading the file would recurse and expand every alias.
+    """
     import yaml
 
     values = size = 0
     anchors: dict[str, tuple[int, int, int]] = {}  # values, bytes and depth of what each names
-    # Of each open list or mapping: its anchor, the totals at its start, and the depth reached inside it.
+    # Each open list or mapping has its anchor and the totals at its start, and the depth reached inside it.
     parents: list[tuple[str | None, int, int]] = []
     deepest = [0]
     for event in yaml.parse(content, loader):
         depth = len(parents)
         if isinstance(event, yaml.CollectionStartEvent):
             parents.append((event.anchor, values, size))
-            deepest.append(depth := depth + 1)
+            depth += 1
+            deepest.append(depth)
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, values_before, size_before), depth = parents.pop(), deepest.pop()
+            anchor, values_before, size_before = parents.pop()
+            depth = deepest.pop()
             anchors[anchor or ""] = values - values_before, size - size_before, depth - len(parents)
         elif isinstance(event, yaml.ScalarEvent):
             anchors[event.anchor or ""] = 1, len(event.value), 0
@@ -46,11 +51,13 @@ def check_yaml(content: bytes, loader: type) -> None:
 
 
 def check_shape(value: object) -> None:
-    """For a value from Python or from a literal, which may hold itself. Raises ValueError."""
-    level, seen = [value], 0
+    """Raise ValueError if a value is too large or too deep, as one that contains itself is."""
+    level = [value]
+    seen = 0
     for _ in range(DEEPEST + 1):
         containers = [one for one in level if isinstance(one, Mapping | list | tuple)]
-        if (seen := seen + sum(map(len, containers))) > MOST_VALUES:
+        seen += sum(map(len, containers))
+        if seen > MOST_VALUES:
             raise ValueError(f"use at most {MOST_VALUES:,} values")
         level = [item for one in containers for item in (one.values() if isinstance(one, Mapping) else one)]
         if not level:

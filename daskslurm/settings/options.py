@@ -1,4 +1,4 @@
-"""Every option, once. Flags, config keys, `Cluster` keywords and docs/settings.md come from here."""
+"""The one declaration of every option, from which flags, config keys and the table of settings are made."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ class Settings:
         "job", kinds.choice("job", "here"), "Where the scheduler runs; with here, jobs hold only workers."
     )
     preload: tuple[str, ...] = _option(
-        (), kinds.MODULES, "Module to import once per node, or .py file; workers call its dask_setup."
+        (), kinds.MODULES, "Module or .py file that each worker loads as it starts, calling its dask_setup."
     )
     python: str | None = _option(
         None, kinds.COMMAND_LINE, "What starts Python on the nodes, such as `apptainer exec x.sif python`.", "this one"
@@ -154,14 +154,23 @@ class Settings:
         (), kinds.SHELL_LINES, "Shell line to run first in the job, such as `module load ucx`.", verb="submit"
     )
 
+    # These two are no options. Only SLURMCluster sets them, for the jobs that its cluster submits.
+    shebang: str | None = None  # With one, that shell runs the setup lines, and they are not checked.
+    worker_name: str | None = None
+
+    @property
+    def is_jobqueue(self) -> bool:
+        """Whether SLURMCluster has made these settings, so that jobs and workers must be as dask-jobqueue's are."""
+        return self.shebang is not None
+
     @property
     def outside_slurm(self) -> bool:
-        """The head runs on the host where it was started, in no job of its own."""
+        """Whether the head runs on the host where it was started, in no job of its own."""
         return self.local or self.scheduler == "here"
 
     @property
     def has_workers(self) -> bool:
-        """On the head's own nodes."""
+        """Whether the head's own nodes have workers."""
         return self.workers_per_node != 0 and self.scheduler != "here"
 
     @property
@@ -169,7 +178,9 @@ class Settings:
         return self.import_cache == "on"
 
 
-OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in dataclasses.fields(Settings)}
+OPTIONS: dict[str, Option] = {
+    field.name: field.metadata["option"] for field in dataclasses.fields(Settings) if field.metadata
+}
 
 
 def key(name: str) -> str:

@@ -1,12 +1,13 @@
-"""The names that dask-jobqueue and `dask worker` have for our options."""
+"""Translate the names that dask-jobqueue and `dask worker` have for our options."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from daskslurm.errors import UsageError
+from daskslurm.errors import Mistakes, UsageError
 from daskslurm.settings import kinds
 
-# dask-jobqueue's keywords that mean one thing here.
+# Each of these keywords of dask-jobqueue matches exactly one of our options.
 _SAME = {
     "cores": "cpus_per_task",
     "memory": "mem",
@@ -20,19 +21,23 @@ _SAME = {
     "job_script_prologue": "setup",
     "scheduler_options": "scheduler_option",
 }
+# dask-jobqueue still takes these older spellings.
+RENAMED = {
+    "project": "account",
+    "extra": "worker_extra_args",
+    "job_extra": "job_extra_directives",
+    "env_extra": "job_script_prologue",
+    "header_skip": "job_directives_skip",
+}
 _OVERRIDDEN_BY = {"cores": "job_cpu", "memory": "job_mem"}
 _EQUIVALENTS = {
     **{name: ours.replace("_", "-") for name, ours in _SAME.items()},
     "n_workers": "nodes and workers-per-node",
     "nworkers": "workers-per-node",
     "nthreads": "threads-per-worker",
-    "job_extra": "sbatch-arg",
-    "env_extra": "setup",
     "worker_extra_args": "worker-option, with the keywords of Dask's Nanny and Worker",
-    "extra": "worker-option, with the keywords of Dask's Nanny and Worker",
     "worker_command": "device, which chooses between Dask's workers and dask-cuda's",
     "config_name": "preset",
-    "header_skip": "nothing: the script has only the directives that you ask for",
     "resources": "worker-option resources={...}",
     "lifetime": "worker-option lifetime=...",
     "dashboard_address": "scheduler-option dashboard_address=...",
@@ -48,28 +53,34 @@ _EQUIVALENTS = {
 
 
 def equivalent(name: str) -> str | None:
-    """The fix for a name that another tool has."""
-    ours = _EQUIVALENTS.get(name.lstrip("-").replace("-", "_"))
+    """Return the fix for an option name of another tool, or None if the name is unknown."""
+    keyword = name.lstrip("-").replace("-", "_")
+    ours = _EQUIVALENTS.get(keyword) or _EQUIVALENTS.get(RENAMED.get(keyword, ""))
     return ours and f"its equivalent here is {ours}"
 
 
-def from_jobqueue(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def as_keyword(spelling: object) -> str:
+    return str(spelling).strip().lower().replace("-", "_")
+
+
+def from_jobqueue(typed: Mapping[str, Any], mistakes: Mistakes) -> dict[str, Any]:
+    """Return the keywords under our names, and add an error to `mistakes` for each that is wrong."""
+    keywords = {as_keyword(name): value for name, value in typed.items()}
+    spellings = Counter(map(as_keyword, typed))
+    if twice := [name for name in typed if spellings[as_keyword(name)] > 1]:
+        mistakes.append(UsageError(f"{' and '.join(twice)} are the same option", "pass one of them"))
     ours = {name: value for name, value in keywords.items() if name not in _SAME}
     theirs = {name: value for name, value in keywords.items() if name in _SAME and value is not None}
     if isinstance(ours.get("security"), bool):
-        raise UsageError("security is one of auth, tls and none here", "leave it out: auth keeps other accounts out")
+        del ours["security"]
+        fix = "leave it out: auth keeps other accounts out"
+        mistakes.append(UsageError("security is one of auth, tls and none here", fix))
     for name, value in theirs.items():
         if _OVERRIDDEN_BY.get(name) in theirs:
             continue
-        if ours.get(_SAME[name]) is not None:
-            raise UsageError(f"{name} and {_SAME[name]} are the same option", "pass one of them")
-        ours[_SAME[name]] = _in_bytes(value) if name == "memory" else value
+        with mistakes.gathering():
+            if ours.get(_SAME[name]) is not None:
+                raise UsageError(f"{name} and {_SAME[name]} are the same option", "pass one of them")
+            # The size is given in bytes, since a GB is 10**9 bytes to Dask and 2**30 to Slurm.
+            ours[_SAME[name]] = f"{kinds.parse(kinds.SIZE, value, name)}B" if name == "memory" else value
     return ours
-
-
-def _in_bytes(memory: object) -> str:
-    """To Dask a GB is 10**9 bytes, and to Slurm 2**30."""
-    try:
-        return f"{kinds.SIZE.parse(memory)}B"
-    except ValueError as error:
-        raise UsageError(f"bad value {memory!r} for memory", str(error)) from None

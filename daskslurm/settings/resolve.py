@@ -1,4 +1,4 @@
-"""From flags, variables and files to one checked `Settings`."""
+"""Merge flags, variables and config files into one checked `Settings`."""
 
 import dataclasses
 import os
@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from daskslurm import text
-from daskslurm.errors import UsageError
+from daskslurm.errors import Mistakes, UsageError
 from daskslurm.settings import dask_names, kinds, limits, other_names, sources
 from daskslurm.settings.options import CLIENT_PRELOAD_KEYS, OPTIONS, Settings, key
+from daskslurm.settings.other_names import as_keyword
 from daskslurm.settings.sources import Source
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ."
@@ -23,7 +24,7 @@ _TLS_FILES = ("ca-file", "scheduler.cert", "worker.cert", "client.cert")
 def resolve(
     given: Mapping[str, Any], environ: Mapping[str, str] = os.environ, origin: str = "the command line"
 ) -> Settings:
-    """`given` beats variables, then the preset, `--config`, Dask's files and the defaults."""
+    """Return the settings. `given` overrides variables, then the preset, `--config`, Dask's files and the defaults."""
     below, above, dask_config = _sources(given, environ, origin)
     if name := _merge(below + above).get("preset"):
         below += _preset(name, below)[1]
@@ -33,7 +34,7 @@ def resolve(
 
 
 def preset(name: str, config: str | None) -> tuple[str, dict[str, Any]]:
-    """A preset's name as its file spells it, and the values that it sets."""
+    """Return a preset's name as its file spells it, and the values that it sets."""
     label, found = _preset(name, _sources({"config": config}, os.environ, "--config")[0])
     return label, _merge(found)
 
@@ -41,7 +42,7 @@ def preset(name: str, config: str | None) -> tuple[str, dict[str, Any]]:
 def _sources(
     given: Mapping[str, Any], environ: Mapping[str, str], origin: str
 ) -> tuple[list[Source], list[Source], dict[str, Any]]:
-    """Those below a preset, those above it, and the config that Dask will read by itself."""
+    """Return the sources that a preset overrides, those that override it, and the config that Dask reads itself."""
     files = list(sources.dask_files(environ))
     above = [*sources.variables(environ), Source(origin, given, {})]
     explicit: list[Source] = []
@@ -78,31 +79,31 @@ def _check_sizes(settings: Settings) -> None:
 
 
 def _explicit_file(file: Source, stronger: list[Source]) -> Source:
-    """Dask will not read this file by itself, so its own keys travel as `set`, where they can."""
+    """Move Dask's keys of a `--config` file into `set`, where possible, since Dask will not read that file."""
     _check_dasks_keys(file)
     beaten = {key for source in stronger for key in source.dasks}
     kept = {key: value for key, value in file.dasks.items() if sources.canonical(key) not in beaten}
     kept = {key: value for key, value in kept.items() if key.partition(".")[0] not in file.beyond_json}
     combined = _parse(Source(file.name, {"set": kept}, kept))["set"] | _parse(file).get("set", {})
-    ours = {name: value for name, value in file.ours.items() if _name(name) != "set"}
+    ours = {name: value for name, value in file.ours.items() if as_keyword(name) != "set"}
     return Source(file.name, ours | {"set": combined}, kept, file.beyond_json)
 
 
 def _check_dasks_keys(file: Source) -> None:
-    """Dask takes any key, so a likely slip gets only a warning, unless the file can mean nothing else."""
-    misplaced = [name for name in file.dasks if _name(name) in OPTIONS and _name(name) != "scheduler_file"]
-    slips = [
+    """Warn of likely mistakes, since Dask takes any key. Raise only if every key is a misplaced one of ours."""
+    misplaced = [name for name in file.dasks if as_keyword(name) in OPTIONS and as_keyword(name) != "scheduler_file"]
+    mistakes = [
         UsageError(f"{name!r} in {file.name} is at the top level", "put it under `daskslurm:`") for name in misplaced
     ]
-    if slips and not file.ours and len(misplaced) == len(file.dasks):
-        raise slips[0]
+    if mistakes and not file.ours and len(misplaced) == len(file.dasks):
+        raise mistakes[0]
     for name in file.dasks:
         try:
             dask_names.check_key(name)
         except ValueError as error:
-            slips.append(UsageError(f"{file.name}: {error}"))
-    for slip in slips:
-        print(f"daskslurm: warning: {slip}", file=sys.stderr)
+            mistakes.append(UsageError(f"{file.name}: {error}"))
+    for mistake in mistakes:
+        print(f"daskslurm: warning: {mistake}", file=sys.stderr)
 
 
 def _preset(name: str, files: list[Source]) -> tuple[str, list[Source]]:
@@ -113,27 +114,34 @@ def _preset(name: str, files: list[Source]) -> tuple[str, list[Source]]:
         if not isinstance(presets, dict) or not all(isinstance(one, dict) for one in presets.values()):
             raise UsageError(f"`presets` in {file.name} is malformed", "give each name `key: value` lines")
         for label, values in presets.items():
-            labels[key(_name(label))] = str(label)
-            known.setdefault(key(_name(label)), []).append(Source(f"preset {label} in {file.name}", values, {}))
-    if key(_name(name)) not in known:
+            normalized = key(as_keyword(label))
+            labels[normalized] = str(label)
+            known.setdefault(normalized, []).append(Source(f"preset {label} in {file.name}", values, {}))
+    wanted = key(as_keyword(name))
+    if wanted not in known:
         fix = f"the nearest is {text.nearest(name, known)!r}" if known else "define it under daskslurm.presets"
         raise UsageError(f"unknown preset {name!r}", fix)
-    return labels[key(_name(name))], known[key(_name(name))]
-
-
-def _name(spelling: object) -> str:
-    return str(spelling).strip().lower().replace("-", "_")
+    return labels[wanted], known[wanted]
 
 
 def _parse(source: Source) -> dict[str, Any]:
+    mistakes = Mistakes()
+    values = parse(source, mistakes)
+    mistakes.raise_if_any()
+    return values
+
+
+def parse(source: Source, mistakes: Mistakes) -> dict[str, Any]:
+    """Return the source's values by option, and add an error to `mistakes` for each that is wrong."""
     values = {}
     for spelling, value in source.ours.items():
-        name = _name(spelling)
+        name = as_keyword(spelling)
         if name == "presets":
             continue
         if name not in OPTIONS:
             fix = other_names.equivalent(name) or f"the nearest is {text.nearest(key(name), map(key, OPTIONS))!r}"
-            raise UsageError(f"unknown setting {spelling!r} from {source.name}", fix)
+            mistakes.append(UsageError(f"unknown setting {spelling!r} from {source.name}", fix))
+            continue
         if value is None:
             continue
         try:
@@ -142,12 +150,12 @@ def _parse(source: Source) -> dict[str, Any]:
             dask_names.check(name, values[name], as_dask_reads_it=source.dasks)
         except ValueError as error:
             shown = "" if OPTIONS[name].kind in kinds.MAY_BE_SECRET else f" {_BRIEF.repr(value)}"
-            raise UsageError(f"bad value{shown} for {key(name)} from {source.name}", str(error)) from None
+            mistakes.append(UsageError(f"bad value{shown} for {key(name)} from {source.name}", str(error)))
     return values
 
 
 def _merge(weakest_first: list[Source]) -> dict[str, Any]:
-    """Lists and mappings add up, so that one more flag does not drop what a site has set."""
+    """Merge the sources. Lists and mappings add up, so that one more flag does not drop what a site has set."""
     merged: dict[str, Any] = {}
     for source in weakest_first:
         for name, value in _parse(source).items():
@@ -166,12 +174,14 @@ def _check_scaling(settings: Settings) -> None:
 
 
 def _reconcile(settings: Settings, dask_config: Mapping[str, Any]) -> Settings:
-    """Check the settings against each other, and take over what Dask's own config says of our business."""
+    """Check the settings against each other, and adopt the keys of Dask's config that we must apply ourselves."""
     config = {sources.canonical(name): value for name, value in dask_config.items()}
     if settings.mode == "nvlink" and settings.device in ("cpu", "gpu-plain"):
         cause = f"mode nvlink needs dask-cuda's GPU workers, but device is {settings.device}"
         raise UsageError(cause, "use --mode tcp or --device auto")
     _check_scaling(settings)
+    if settings.requeue is False and settings.max_requeues:
+        raise UsageError("requeue is false, so max-requeues could have no effect", "leave out one of them")
     if settings.security == "tls":
         if settings.mode not in ("auto", "tcp"):
             cause = f"security tls cannot be used in mode {settings.mode}: UCX would ignore it"

@@ -1,4 +1,4 @@
-"""Options of sbatch and srun, as people write them in an #SBATCH line."""
+"""Split options of sbatch and srun, as people write them in an #SBATCH line."""
 
 import io
 import re
@@ -33,7 +33,7 @@ def _split(line: str) -> list[str]:
 
 
 def joined(arguments: Iterable[str]) -> list[str]:
-    """["--comment", "a", "-p", "b"] -> ["--comment=a", "-pb"]"""
+    """Join each option with its value, so that ["--comment", "a", "-p", "b"] becomes ["--comment=a", "-pb"]."""
     options: list[str] = []
     for word in arguments:
         last = options[-1] if options and not word.startswith("-") else ""

@@ -1,4 +1,4 @@
-"""How `submit` gives `up` the flags whose values may be secret. Any account on the node can read a command line."""
+"""Pass flags that may be secret from `submit` to `up` in variables, since any account can read a command line."""
 
 import json
 import os
@@ -26,6 +26,6 @@ def as_variables(given: Mapping[str, Any]) -> dict[str, str]:
 
 
 def take(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Add them to `given`. They leave the environment, so that no role or later job inherits them."""
+    """Add the flags to `given` and remove their variables, so that no child process or later job inherits them."""
     taken = {name: os.environ.pop(variable) for name, variable in _VARIABLES.items() if variable in os.environ}
     return {**given, **{name: (value, *given.get(name, ())) for name, value in taken.items()}}

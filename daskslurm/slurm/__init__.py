@@ -1,1 +1,1 @@
-"""The only reader of `SLURM_*` variables and caller of Slurm's commands."""
+"""Only this package reads `SLURM_*` variables and calls Slurm's commands."""

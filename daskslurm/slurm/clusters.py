@@ -1,4 +1,4 @@
-"""Sites with several Slurm clusters. A job of another one is named as sbatch names it: 7;name."""
+"""Address jobs at sites with several Slurm clusters. A job of another cluster is named as by sbatch: 7;name."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ from daskslurm.slurm import commands, task
 
 @functools.cache
 def local() -> str:
-    """The one that Slurm's commands reach when none is named."""
+    """Return the cluster that Slurm's commands reach when none is named."""
     if "SLURMD_NODENAME" in os.environ and task.cluster_name():
         return task.cluster_name()
     match = re.search(r"^ClusterName\s*= (\S+)", commands.ask(["scontrol", "show", "config"]), re.MULTILINE)
@@ -18,7 +18,7 @@ def local() -> str:
 
 
 def current() -> str:
-    """That of the job which this process is in, as after `salloc -M`."""
+    """Return the cluster of the job that this process is in, as after `salloc -M`."""
     return task.cluster_name() or local()
 
 
@@ -27,18 +27,18 @@ def options(cluster: str) -> list[str]:
 
 
 def split(job: str) -> tuple[str, str]:
-    """The job's id, and its cluster if that is known."""
+    """Return the job's id, and its cluster if that is known."""
     job_id, _, cluster = job.partition(";")
     return job_id, cluster or (task.cluster_name() if job_id == task.job_id() else "")
 
 
 def address(job: str) -> list[str]:
-    """For the end of scancel's command line."""
+    """Return the arguments that name the job to scancel."""
     job_id, cluster = split(job)
     return [*options(cluster), job_id]
 
 
 def asked_for(directives: Sequence[str] = (), environ: Mapping[str, str] = os.environ) -> str:
-    """Where sbatch will send a job: one name, several with commas, or nothing."""
+    """Return the clusters that sbatch will send a job to: one name, several with commas, or none."""
     named = [match[1] for word in directives if (match := re.fullmatch(r"(?:-M|--clusters?=)(.+)", word))]
     return named[-1] if named else environ.get("SBATCH_CLUSTERS") or environ.get("SLURM_CLUSTERS", "")

@@ -1,4 +1,4 @@
-"""Slurm's commands, each under a deadline."""
+"""Run Slurm's commands, each with a timeout."""
 
 import os
 import shutil
@@ -11,11 +11,12 @@ from daskslurm.errors import DaskSlurmError
 
 T = TypeVar("T")
 
-DEADLINE = 30.0
-# A controller that restarts is away for a while, and the job is none the worse.
-PATIENCE = 300.0
-_LEAST_TRIES, _LONGEST_PAUSE = 4, 15.0
-# Variables by which users restyle or filter output that we parse, or send a question to other clusters.
+TIMEOUT = 30.0
+# A controller that restarts is away for a while, which does a running job no harm.
+CONTROLLER_TIMEOUT = 300.0
+_LEAST_TRIES = 4
+_LONGEST_PAUSE = 15.0
+# With these variables, users restyle or filter output that we parse, or send a query to other clusters.
 _STYLING = ("SQUEUE_", "SCONTROL_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS")
 _UNREACHABLE = (
     "Unable to contact slurm controller",
@@ -33,19 +34,20 @@ class NoAnswer(DaskSlurmError):
     """The controller is away or busy. It may still carry out what it was asked."""
 
 
-def tells_of_no_answer(printed: str) -> bool:
+def is_unreachable_error(printed: str) -> bool:
     return any(symptom in printed for symptom in _UNREACHABLE)
 
 
-def retried(question: Callable[[], T], patience: float = 0, on_silence: Callable[[], None] = lambda: None) -> T:
-    """Ask a few times with back-off, and go on for `patience` seconds. Only for what is safe to repeat."""
-    give_up, tries = time.monotonic() + patience, 0
+def retried(question: Callable[[], T], timeout: float = 0, on_silence: Callable[[], None] = lambda: None) -> T:
+    """Repeat a query with back-off, a few times and for `timeout` seconds. The query must be safe to repeat."""
+    deadline = time.monotonic() + timeout
+    tries = 0
     while True:
         try:
             return question()
         except NoAnswer:
             tries += 1
-            if tries >= _LEAST_TRIES and time.monotonic() > give_up:
+            if tries >= _LEAST_TRIES and time.monotonic() > deadline:
                 raise
         if tries == 1:
             on_silence()
@@ -66,7 +68,7 @@ def require(program: str) -> None:
 
 
 def run(
-    argv: Sequence[str], deadline: float = DEADLINE, environ: dict[str, str] | None = None
+    argv: Sequence[str], timeout: float = TIMEOUT, environ: dict[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     require(argv[0])
     if environ is None:
@@ -81,14 +83,14 @@ def run(
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=deadline,
+            timeout=timeout,
         )
     except subprocess.TimeoutExpired:
-        raise NoAnswer(f"Slurm's controller did not answer {argv[0]} in {deadline:g} s", fix) from None
+        raise NoAnswer(f"Slurm's controller did not answer {argv[0]} in {timeout:g} s", fix) from None
     except OSError as error:  # such as at the limit of processes, or with Slurm on a mount that has failed
         raise DaskSlurmError(f"cannot run {argv[0]}: {error.strerror}", "try again") from None
     if done.returncode == 0:
         return done
-    if tells_of_no_answer(done.stderr):
+    if is_unreachable_error(done.stderr):
         raise NoAnswer(f"{argv[0]} cannot reach Slurm's controller", fix)
     raise Rejected(done.stderr.strip() or f"{argv[0]} exited with status {done.returncode}")

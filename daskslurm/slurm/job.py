@@ -1,4 +1,4 @@
-"""One job, as the controller describes it."""
+"""Asking Slurm's controller about one job, and cancelling or requeueing it."""
 
 import os
 import re
@@ -10,15 +10,23 @@ from dataclasses import dataclass, field, replace
 from daskslurm.errors import DaskSlurmError
 from daskslurm.slurm import clusters, commands, task
 
+# Slurm's other states are RUNNING, CONFIGURING, and those of `_STILL_RUNNING`.
+PENDING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING")
 SUSPENDED = ("SUSPENDED", "STOPPED")
-_NO_LIMIT = ("UNLIMITED", "Partition_Limit")
+ENDED = (
+    *("COMPLETING", "STAGE_OUT", "REVOKED", "COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL"),
+    *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
+)
+NO_LIMIT = ("UNLIMITED", "Partition_Limit", "365-00:00:00")  # Backfill gives a year to a job that has no limit.
 # Slurm shows these in place of RUNNING, for as long as a signal or a change of size is on its way to the nodes.
 _STILL_RUNNING = ("SIGNALING", "RESIZING")
+_ACCOUNTING_TIMEOUT = 10.0
 _ASKED = (
-    *("Account", "QOS", "Features", "Reservation", "OverSubscribe", "NumCPUs"),
+    *("Account", "QOS", "Features", "Reservation", "OverSubscribe", "Exclusive", "NumCPUs", "TimeLimit"),
+    *("Licenses", "WCKey", "Network", "BatchFlag", "Command"),
     *("MinMemoryNode", "MinMemoryCPU", "MemPerTres", "TresPerNode", "TresPerJob", "TresPerTask"),
 )
-# gpu:2(IDX:0-1) or gpu:a100=2; for GPUs with no device files, gpu(CNT:2) or gpu:a100(CNT:2).
+# This matches gpu:2(IDX:0-1) and gpu:a100=2, and for GPUs with no device files, gpu(CNT:2) and gpu:a100(CNT:2).
 _GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)?(?:[:=]|\(CNT:)(\d+)(?!\(CNT)(?=[(),]|$)")
 
 
@@ -32,67 +40,70 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
+    """What Slurm says of a job. squeue tells only the fields up to `seen_at`, and scontrol all the others too."""
+
     id: str
-    uid: int
     state: str
-    reason: str
-    submitted: float
-    start: float | None
-    end: float | None
-    preempted: bool
-    batch: bool
-    restarts: int
-    output: str
-    status: int  # of the batch script, as a shell would give it
-    components: tuple[dict[str, Share], ...]  # several in a heterogeneous job
+    reason: str = ""
+    submitted: float = 0  # or last requeued
+    start: float | None = None  # expected, while the job is pending
+    end: float | None = None
+    nodes: int = 0
+    partition: str = ""  # or several, while the job is pending
+    seen_at: float = 0  # by the clock of the host that asked
+    uid: int = -1
+    preempted: bool = False
+    restarts: int = 0
+    output: str = ""
+    status: int = 0  # of the batch script, as a shell would give it
+    components: tuple[dict[str, Share], ...] = ()  # several in a heterogeneous job
     resumed: float = 0  # when it was last suspended or resumed
-    partition: str = ""
     gpus: tuple[int, ...] = ()  # in each component
     threads_per_core: int | None = None  # if the job has asked for fewer than there are
     cluster: str = ""  # if one was named
+    submit_line: str = ""  # Newer releases of Slurm show it.
     asked: dict[str, str] = field(default_factory=dict)  # more of scontrol's fields, where they are set
+
+    @property
+    def live(self) -> bool:
+        return self.state not in ENDED
 
     @property
     def holds_nodes(self) -> bool:
         return self.state in ("CONFIGURING", "RUNNING", *SUSPENDED)
 
     @property
+    def timed_out(self) -> bool:
+        return self.state == "TIMEOUT" or self.reason == "TimeLimit"
+
+    @property
+    def length(self) -> float:
+        return (self.end or 0) - (self.start or self.submitted)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """The time left when Slurm was asked, which also holds on a host whose clock differs."""
+        return self.end - self.seen_at if self.end else None
+
+    @property
     def shares(self) -> dict[str, Share]:
         return {node: share for component in self.components for node, share in component.items()}
 
 
-@dataclass(frozen=True)
-class JobView:
-    """A job's clock, in terms that hold on a host whose time differs."""
-
-    length: float
-    seconds_left: float | None
-    running: bool = True
-    preempted: bool = False
-    timed_out: bool = False
-
-
-def view(job_id: str, deadline: float) -> JobView | None:
-    """None if Slurm cannot be asked, or is busy."""
+def try_describe(job_id: str, timeout: float) -> SlurmJob | None:
+    """Describe the job, or return None if Slurm cannot be asked or is busy."""
     with suppress(DaskSlurmError):
-        if seen := describe(job_id, deadline):
-            return JobView(
-                length=(seen.end or 0) - (seen.start or seen.submitted),
-                seconds_left=seen.end - time.time() if seen.end else None,
-                running=seen.state == "RUNNING",
-                preempted=seen.preempted,
-                timed_out=seen.state == "TIMEOUT" or seen.reason == "TimeLimit",
-            )
+        return describe(job_id, timeout)
     return None
 
 
-def describe(job_id: str, deadline: float = commands.DEADLINE, details: bool = False) -> Job | None:
-    """None if Slurm does not know the job, or has forgotten it. It asks once."""
+def describe(job_id: str, timeout: float = commands.TIMEOUT, details: bool = False) -> SlurmJob | None:
+    """Ask once about the job. Return None if Slurm does not know it, or has forgotten it."""
     job_id, cluster = clusters.split(job_id)
     options = clusters.options(cluster) + (["--details"] if details else [])
     try:
-        shown = commands.run(["scontrol", *options, "show", "job", job_id], deadline).stdout
+        shown = commands.run(["scontrol", *options, "show", "job", job_id], timeout).stdout
     except commands.Rejected as error:
         if "Invalid job id" in error.cause:
             return None
@@ -101,21 +112,21 @@ def describe(job_id: str, deadline: float = commands.DEADLINE, details: bool = F
     return job and replace(job, cluster=cluster)
 
 
-def parse(job_id: str, shown: str) -> Job | None:
+def parse(job_id: str, shown: str) -> SlurmJob | None:
     # Asked for an array's id, scontrol shows all of its tasks.
     wanted = re.compile(rf"JobId={job_id}\s|JobId=\d+ HetJobId={job_id}\s")
     blocks = [block for block in re.split(r"^(?=JobId=)", shown, flags=re.MULTILINE) if wanted.match(block)]
     if not blocks:
         return None
     blocks.sort(key=lambda block: int(_find(r"HetJobOffset=(\d+)", block) or 0))
-    first = blocks[0].partition("\n")[2]  # the line above ends in the job's name, which is free text
+    first = blocks[0].partition("\n")[2]  # The first line ends in the job's name, which is free text.
     start, end = (_find(rf"\b{name}Time=(\d+)\s", first) for name in ("Start", "End"))
     code, _, killer = _find(r"\sExitCode=(\d+:\d+)", first).partition(":")
     state = _find(r"JobState=(\S+)", first)
     preempted = bool(_find(r"\bPreemptTime=(\d+)", first))
-    ends = preempted or _find(r"TimeLimit=(\S+)", first) not in _NO_LIMIT  # or Slurm shows a year from now
+    ends = preempted or _find(r"TimeLimit=(\S+)", first) not in NO_LIMIT  # Otherwise Slurm shows a year from now.
     components = tuple(map(_shares, blocks))
-    return Job(
+    return SlurmJob(
         id=job_id,
         uid=int(_find(r"UserId=\S*\((\d+)\)", first)),
         state="RUNNING" if state in _STILL_RUNNING else state,
@@ -124,8 +135,10 @@ def parse(job_id: str, shown: str) -> Job | None:
         start=float(start) if start else None,
         end=float(end) if end and ends else None,
         preempted=preempted,
-        batch=_find(r"BatchFlag=(\d+)", first) not in ("", "0"),
+        nodes=sum(map(len, components)),
+        seen_at=time.time(),
         restarts=int(_find(r"Restarts=(\d+)", first) or 0),
+        submit_line=_find(r"^\s+SubmitLine=(.*)$", first),
         output=_find(r"^\s+StdOut=(.*)$", first),
         status=int(code or 0) or (128 + int(killer) if killer not in ("", "0") else 0),
         components=components,
@@ -159,14 +172,14 @@ def _shares_as_asked(block: str) -> dict[str, Share]:
 
 
 def _gpus_asked(per: str, block: str) -> int:
-    """From gres:gpu, gres/gpu:2, gres:gpu:a100:2 or gres/gpu=2."""
+    """Read the number of GPUs from gres:gpu, gres/gpu:2, gres:gpu:a100:2 or gres/gpu=2."""
     entries = _find(rf"\bTresPer{per}=(\S+)", block).split(",")
     matches = (re.fullmatch(r"(?:gres[:/])?gpu(?::[^:=]+?)??(?:[:=](\d+))?", entry) for entry in entries)
     return sum(int(match[1] or 1) for match in matches if match)
 
 
 def _gpus_in_all(block: str) -> int:
-    counted = int(_find(r"^\s+(?:Alloc)?TRES=\S*gres/gpu=(\d+)", block) or 0)  # only where a site accounts for them
+    counted = int(_find(r"^\s+(?:Alloc)?TRES=\S*gres/gpu=(\d+)", block) or 0)  # Not every site accounts for GPUs.
     tasks = int(_find(r"\bNumTasks=(\d+)", block) or 1)
     return counted or _gpus_asked("Job", block) or _gpus_asked("Task", block) * tasks
 
@@ -175,18 +188,18 @@ def _total_gpus(block: str, shares: dict[str, Share]) -> int:
     return sum(share.gpus or 0 for share in shares.values()) or _gpus_in_all(block)
 
 
-def _in_detail(job_id: str) -> Job | None:
+def _in_detail(job_id: str) -> SlurmJob | None:
     try:
         return describe(job_id, details=True)
-    except commands.Rejected:  # details need node data, which a site may keep private
+    except commands.Rejected:  # The details need node data, which a site may keep private.
         return describe(job_id)
 
 
-def own(job_id: str) -> Job:
+def own(job_id: str) -> SlurmJob:
     return _owned(job_id, commands.retried(lambda: describe(job_id)))
 
 
-def _owned(name: str, job: Job | None) -> Job:
+def _owned(name: str, job: SlurmJob | None) -> SlurmJob:
     job_id = clusters.split(name)[0]
     if job is None:
         raise DaskSlurmError(f"Slurm knows no job {job_id}", "see `squeue --me` for your jobs")
@@ -195,10 +208,10 @@ def _owned(name: str, job: Job | None) -> Job:
     return job
 
 
-def running(job_id: str, patience: float = 0, on_silence: Callable[[], None] = lambda: None) -> Job:
-    """With each node's share, where Slurm tells it."""
-    job = _owned(job_id, commands.retried(lambda: _in_detail(job_id), patience, on_silence))
-    if job.state == "PENDING":
+def running(job_id: str, timeout: float = 0, on_silence: Callable[[], None] = lambda: None) -> SlurmJob:
+    """Describe a job of this account that runs, with each node's share where Slurm tells it."""
+    job = _owned(job_id, commands.retried(lambda: _in_detail(job_id), timeout, on_silence))
+    if job.state in PENDING:
         raise DaskSlurmError(f"job {job.id} is still in the queue", "try again once it runs")
     if job.state != "RUNNING":
         raise DaskSlurmError(f"job {job.id} is not running: it is {job.state}", "start a new job")
@@ -208,6 +221,16 @@ def running(job_id: str, patience: float = 0, on_silence: Callable[[], None] = l
 def batch_script(job: str) -> str:
     job_id, cluster = clusters.split(job)
     return commands.ask(["scontrol", *clusters.options(cluster), "write", "batch_script", job_id, "-"])
+
+
+def submit_line(job: SlurmJob) -> str:
+    """Return the command line that submitted the job, or nothing if neither the controller nor accounting has it."""
+    if job.submit_line:
+        return job.submit_line
+    argv = ["sacct", *clusters.options(job.cluster), "-XnP", f"--jobs={job.id}", "--format=SubmitLine"]
+    with suppress(DaskSlurmError):
+        return commands.run(argv, _ACCOUNTING_TIMEOUT).stdout.strip().partition("\n")[0]
+    return ""
 
 
 def cancel(job: str) -> None:

@@ -1,4 +1,4 @@
-"""Nodes, as the controller describes them."""
+"""Ask Slurm's controller about nodes."""
 
 import os
 import re
@@ -20,7 +20,7 @@ class Node:
 
 
 def describe(names: Collection[str], cluster: str = "") -> dict[str, Node]:
-    """Nothing where node data is private, or scontrol does not work."""
+    """Return the nodes by name, or none if node data is private or scontrol does not work."""
     try:
         return parse(
             commands.ask(["scontrol", *clusters.options(cluster), "--oneliner", "show", "node", text.hosts(names)])
@@ -32,9 +32,10 @@ def describe(names: Collection[str], cluster: str = "") -> dict[str, Node]:
 def parse(shown: str) -> dict[str, Node]:
     nodes = {}
     for line in re.findall(r"^NodeName=.*", shown, re.MULTILINE):
-        values = dict(reversed(re.findall(r"(\w+)=(\S*)", line)))  # free text comes last
+        values = dict(reversed(re.findall(r"(\w+)=(\S*)", line)))  # Free text comes last.
         numbers = {key: int(value) for key, value in values.items() if value.isdecimal()}
-        total, cores = numbers.get("CPUTot", 1), numbers.get("Sockets", 0) * numbers.get("CoresPerSocket", 0)
+        total = numbers.get("CPUTot", 1)
+        cores = numbers.get("Sockets", 0) * numbers.get("CoresPerSocket", 0)
         nodes[values["NodeName"]] = Node(
             cpus=numbers.get("CPUEfctv") or total,
             cpus_per_core=max(1, total // (cores or total)),
@@ -50,7 +51,7 @@ def without_gpus(nodes: dict[str, Node]) -> tuple[str, ...]:
 
 
 def foreign_architecture(partition: str | None, cluster: str) -> str:
-    """That of a partition's nodes, if none of them can run this machine's programs. None is the default partition."""
+    """Return the architecture of a partition, or of the default one, if none of its nodes matches this machine's."""
     try:
         shown = commands.run(["sinfo", *clusters.options(cluster), "--noheader", "--format=%P %N"]).stdout
     except DaskSlurmError:
@@ -58,8 +59,9 @@ def foreign_architecture(partition: str | None, cluster: str) -> str:
     rows = [line.split() for line in shown.splitlines() if len(line.split()) == 2]
     wanted = partition.split(",") if partition else [name.rstrip("*") for name, _ in rows if name.endswith("*")]
     names = [node for name, hosts in rows if name.rstrip("*") in wanted for node in task.expand(hosts)]
-    found: set[str] = set()
-    for sample in (names[:1], names) if names else ():  # one node is enough at most sites
+    if not names:
+        return ""
+    for sample in (names[:1], names):  # One node is enough at most sites.
         found = {node.architecture for node in describe(sample, cluster).values()}
         if found & {os.uname().machine, ""}:
             return ""

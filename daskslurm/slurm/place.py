@@ -1,4 +1,4 @@
-"""Is this process a shell in an allocation, or one of a step's tasks?
+"""Find out whether this process is a shell in an allocation, or one of a step's tasks.
 
 Variables leak into nested steps and into jobs submitted from a step, so the nearest Slurm ancestor decides.
 Variables are the last resort, for containers that hide their ancestors.
@@ -10,23 +10,23 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import Path
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have ids from here on
-_STEP_CGROUP = r"/(?:job_\d+|s\w{13})/step_(\w+)"  # from Slurm 26.05, a job goes by its SLUID
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Batch, extern and interactive steps have ids from here on.
+_STEP_CGROUP = r"/(?:job_\d+|s\w{13})/step_(\w+)"  # From Slurm 26.05, a job goes by its SLUID.
 
 
 class Place(Enum):
     OUTSIDE = "outside"
     SHELL = "shell"
     TERMINAL = "terminal"  # the first task of `srun --pty`, or a terminal that a lone task has opened, as Jupyter does
-    MUTED = "muted"  # the other tasks of `srun --pty`
+    OTHER_PTY_TASK = "other pty task"  # any task of `srun --pty` but the first
     TASK = "task"
 
 
 def locate() -> Place:
-    return classify(os.environ, _ancestor_step() or _cgroup_step(), _has_terminal(), _is_muted())
+    return classify(os.environ, _ancestor_step() or _cgroup_step(), _has_terminal(), _output_is_discarded())
 
 
-def classify(environ: Mapping[str, str], step: str | None, terminal: bool, muted: bool) -> Place:
+def classify(environ: Mapping[str, str], step: str | None, terminal: bool, no_output: bool) -> Place:
     if "SLURM_JOB_ID" not in environ:
         return Place.OUTSIDE
     step = step or environ.get("SLURM_STEP_ID", "")
@@ -36,15 +36,15 @@ def classify(environ: Mapping[str, str], step: str | None, terminal: bool, muted
         first = environ.get("SLURM_PROCID") == "0"
         if first and terminal:
             return Place.TERMINAL
-        if not first and muted:
-            return Place.MUTED
+        if not first and no_output:
+            return Place.OTHER_PTY_TASK
     elif terminal and environ.get("SLURM_STEP_NUM_TASKS") == "1":
         return Place.TERMINAL
     return Place.TASK
 
 
 def is_suspended_with_the_job() -> bool:
-    """Not under salloc, even where that was typed inside another job."""
+    """Return whether Slurm would suspend this process. It does not under salloc, even inside another job."""
     return "SLURMD_NODENAME" in os.environ and _ancestor_step() != "salloc"
 
 
@@ -83,5 +83,5 @@ def _has_terminal() -> bool:
     return True
 
 
-def _is_muted() -> bool:
+def _output_is_discarded() -> bool:
     return os.path.samestat(os.fstat(1), os.stat(os.devnull))

@@ -1,4 +1,4 @@
-"""What Slurm's variables say of this job and this task."""
+"""Read what Slurm's variables say of this job and this task."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _OF_THE_NODE = ("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_TMPDIR")
 
 @dataclass(frozen=True)
 class Task:
-    """One task of a step. A figure is None where Slurm gives none."""
+    """A figure is None where Slurm gives none."""
 
     node: str
     node_id: int = 0
@@ -29,7 +29,7 @@ class Task:
 
 
 def local_task() -> Task:
-    """This machine alone. Inside a job, its share still binds."""
+    """Return a task that stands for this machine. Inside a job, it is limited to the job's share."""
     name = socket.gethostname().partition(".")[0]
     if "SLURM_CPUS_ON_NODE" not in os.environ:
         return Task(name)
@@ -63,11 +63,12 @@ def memory(environ: Mapping[str, str], node: str, cpus: int | None) -> int | Non
             suffix = f"_HET_GROUP_{group}"
     per_node = _number(environ, f"SLURM_MEM_PER_NODE{suffix}")
     per_cpu = _number(environ, f"SLURM_MEM_PER_CPU{suffix}")
-    return (per_node or (per_cpu or 0) * (cpus or 0)) * MIB or None
+    mebibytes = per_node or (per_cpu or 0) * (cpus or 0)
+    return mebibytes * MIB if mebibytes else None
 
 
 def expand(hostlist: str) -> list[str]:
-    """Sorted by name, which need not be Slurm's order: roles come from node ids."""
+    """Return the hosts sorted by name. That need not be Slurm's order, since roles come from node ids."""
     if "[" not in hostlist:
         return sorted(filter(None, hostlist.split(",")))
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetParseError
@@ -100,7 +101,7 @@ def end_time(environ: Mapping[str, str] = os.environ) -> int | None:
 
 
 def step_name(environ: Mapping[str, str] = os.environ) -> str:
-    """The same in every task of a step, and in no other step of the job."""
+    """Return a name that is the same in every task of a step, and in no other step of the job."""
     return f"{restart_count(environ)}.{environ['SLURM_STEP_ID']}"
 
 
@@ -113,7 +114,7 @@ def job_nodes(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def job_cpus(environ: Mapping[str, str] = os.environ) -> int | None:
-    """All the CPUs of the job, if this step spans all of its nodes."""
+    """Return all the CPUs of the job, or None unless this step spans all of its nodes."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
     if sum(int(times or 1) for _, times in runs) != _number(environ, "SLURM_STEP_NUM_NODES"):
         return None
@@ -121,7 +122,7 @@ def job_cpus(environ: Mapping[str, str] = os.environ) -> int | None:
 
 
 def job_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """Those that describe the job and not a step. srun does not set them all again, and commands read them."""
+    """Return the variables that describe the job and not a step. Commands read them, and srun does not set them all."""
     kept = ("SLURM_ARRAY_", "SLURM_JOB_", "SLURM_SUBMIT_", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME")
     # Unless Slurm has named GPUs for the job, it was the user who did.
     users = () if {"SLURM_JOB_GPUS", "SLURM_STEP_GPUS"} & environ.keys() else _GPU_VARIABLES
@@ -129,7 +130,7 @@ def job_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def without_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """For srun and sbatch, which take what they inherit from a job as options, some of them fatal."""
+    """Drop the job's variables, which srun and sbatch would take as options, some of them fatal."""
     inherited = (*_SLURMS, *_GPU_VARIABLES)
     return {name: value for name, value in environ.items() if name in _TO_REACH_SLURM or not name.startswith(inherited)}
 
@@ -139,12 +140,12 @@ def for_steps(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def shell_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """All of Slurm's that describe the job to a batch script. One of the others is a secret."""
+    """Return a batch script's Slurm variables, without those for reaching Slurm, one of which is secret."""
     return {name: value for name, value in environ.items() if name.startswith(_SLURMS) and name not in _TO_REACH_SLURM}
 
 
 def as_in_shell(environ: Mapping[str, str], shell: Mapping[str, str]) -> dict[str, str]:
-    """A task's variables, with those of its step replaced by `shell_variables` of the shell that started it."""
+    """Return a task's variables, with its step's replaced by the `shell_variables` of the shell that started it."""
     of_the_step = shell_variables(environ)
     others = {name: value for name, value in environ.items() if name not in of_the_step}
     return others | dict(shell) | {name: environ[name] for name in _OF_THE_NODE if name in environ}

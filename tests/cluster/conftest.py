@@ -1,5 +1,4 @@
 import os
-import tempfile
 
 import pytest
 
@@ -9,33 +8,35 @@ from tests.lab.user import User
 
 
 @pytest.fixture(scope="session")
-def lab():
-    # Not under /tmp: each host has its own. Slurm's sockets need the path short.
-    lab = Lab(tempfile.mkdtemp(prefix="daskslurm-", dir="/var/tmp"))
-    try:
-        lab.up(nodes=4)
-        yield lab
-    finally:
-        lab.down()
+def lab(request):
+    if not request.config.getoption("lab"):
+        pytest.fail("a test that uses the lab must be marked slurm, so that it runs only with --lab")
+    if shared := getattr(request.config, "workerinput", None):
+        yield Lab(shared["lab"])
+    else:
+        with Lab.running() as lab:
+            yield lab
 
 
-def _at_the_login_host(lab, account="owner"):
-    user = User(lab, account)
+def _at_the_login_host(request, lab):
+    shared = getattr(request.config, "workerinput", None)
+    user = User(lab, shared["account"] if shared else "owner")
     user.share_import_cache()
     yield user
     user.leave()
-    lab.wait_idle()
+    if not shared:
+        lab.wait_idle()
 
 
 @pytest.fixture
-def user(lab):
-    yield from _at_the_login_host(lab)
+def user(request, lab):
+    yield from _at_the_login_host(request, lab)
 
 
 @pytest.fixture(scope="class")
-def class_user(lab):
+def class_user(request, lab):
     """For tests that share one cluster."""
-    yield from _at_the_login_host(lab)
+    yield from _at_the_login_host(request, lab)
 
 
 @pytest.fixture
@@ -45,12 +46,13 @@ def stranger(lab):
 
 @pytest.fixture(scope="session")
 def stand_in(lab):
-    return driver.build(lab.directory / "driver")
+    return driver.build(lab.new_directory())
 
 
 @pytest.fixture
-def alter(lab):
+def alter(request, lab):
     """alter(node, script, undo) changes a host as root, for the length of one test."""
+    assert not request.node.get_closest_marker("concurrent"), "a test that changes a host must have the lab to itself"
     undoing = []
 
     def change(node, script, undo):

@@ -111,7 +111,19 @@ class TestOneCluster:
     @pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromium and chromium-driver")
     def test_the_task_stream_draws_in_a_browser(self, job):
         seen = found(job.user.run(f"python browse.py {job.id}"))
-        assert seen["without"] == 403 and seen["tasks"] > 0 and "token" not in seen["url"]
+        assert seen["without"] == 403 and "daskslurm status JOB" in seen["refusal"]
+        assert len(seen["tasks"]) == 2 and all(seen["tasks"]) and "token" not in seen["url"]
+        assert len(seen["sessions"]) == 2 and job.record("ready")["token"] not in str(seen["sessions"])
+
+    def test_a_clients_port_on_localhost_serves_only_its_owner(self, job, stranger):
+        code = f"import daskslurm, json; c = daskslurm.connect({job.id})\n"
+        notebook = job.user.terminal(["python", "-c", code + "print('FOUND', json.dumps(c.dashboard_link)); input()"])
+        notebook.expect('/status"\n')
+        target = found(notebook.shown).removeprefix("http://").removesuffix("/status")
+        assert target.startswith("localhost:") and found(stranger.python(FETCH, target, "")) == [403] * 4
+        assert found(job.user.python(FETCH, target, "")) == [200, 200, 200, 101]
+        notebook.type("\n")
+        notebook.wait()
 
     def test_workers_open_no_http_port(self, lab, job):
         listening = [line for line in lab["node02"].root("ss", "-ltnpH").splitlines() if "slurm" not in line]
@@ -126,13 +138,22 @@ class TestOneCluster:
             assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600), path
 
 
-@pytest.mark.parametrize("flags", ["", "--start-method spawn", pytest.param("--mode ucx", marks=pytest.mark.rapids)])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        pytest.param("--start-method spawn", marks=pytest.mark.long),
+        pytest.param("--mode ucx", marks=pytest.mark.rapids),
+    ],
+)
+@pytest.mark.concurrent
 def test_libraries_do_not_notice(user, flags):
     log = user.up("-N2 --mem=2G", f"{flags} -- python libraries.py").wait()
     assert "all features work" in log and "restarting" not in log
     assert "Dask Performance Report" in (user.directory / "report.html").read_text()
 
 
+@pytest.mark.concurrent
 def test_tls_with_the_certificate_from_the_docs(user, stranger):
     recipe = (PROJECT / "docs/security.md").read_text().split("```bash\n")[1].split("```")[0]
     env = {"HOME": str(user.directory)}
@@ -143,6 +164,7 @@ def test_tls_with_the_certificate_from_the_docs(user, stranger):
     assert "Error" in found(stranger.run(["python", "knock.py", address.replace("tls", "tcp")]))[0]
 
 
+@pytest.mark.concurrent
 def test_none_is_stock_dask_with_one_warning(user, stranger):
     job = user.up("-N1", "--security none").ready()
     address = json.loads(job.scheduler_file.read_text())["address"]
@@ -150,11 +172,12 @@ def test_none_is_stock_dask_with_one_warning(user, stranger):
     assert found(stranger.run(["python", "knock.py", address])) == ["Scheduler"]
 
 
+@pytest.mark.concurrent
 def test_connect_reports_a_root_cause_a_deadline_and_an_end(user):
     def error(arguments):
         return user.python(f"import daskslurm; daskslurm.connect({arguments})", status=1).splitlines()[-1]
 
-    failing = user.up("-N2", "--interface ib7")
+    failing = user.up("-w node[01-02]", "--interface ib7")
     assert f"job {failing.id} failed on node[01-02] while checking nodes: no interface ib7" in error(failing.id)
     held = user.up("--hold")
     assert "not ready within 1 s: in the queue (JobHeldUser)" in error(f"{held.id}, timeout=1")

@@ -18,8 +18,13 @@ def stall(user, flags, cases):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--security auth", "--security none", pytest.param("--env UCXPY_PROGRESS_MODE=blocking", marks=pytest.mark.long)],
+    [
+        "--security auth",
+        pytest.param("--security none", marks=pytest.mark.long),
+        pytest.param("--env UCXPY_PROGRESS_MODE=blocking", marks=pytest.mark.long),
+    ],
 )
+@pytest.mark.concurrent
 def test_a_caller_that_stalls_keeps_its_connections(user, flags):
     assert stall(user, flags, "caller") == [{"answers": ["Worker"] * 20, "same workers": True}]
 
@@ -32,6 +37,7 @@ def test_every_role_waits_for_a_busy_listener_and_none_for_a_dead_one(user, secu
     assert seconds < 30  # the stall that the peer died in would have lasted that long
 
 
+@pytest.mark.long
 def test_our_own_deadline_closes_a_connection_and_harms_nobody(user):
     (outlasted,) = stall(user, IMPATIENT_DASK, "deadline")  # a patient Dask would dial again, and succeed
     assert outlasted == {"answers": ["CommClosedError", "Worker"], "same workers": True}
@@ -47,15 +53,17 @@ def test_a_host_that_falls_silent_is_noticed_and_its_work_is_done_elsewhere(user
 
 
 @pytest.mark.parametrize("package", ["daskslurm", "distributed_ucxx"])
+@pytest.mark.concurrent
 def test_under_security_none_the_command_needs_only_dask(user, package):
     code = f"import sys; sys.modules['{package}'] = None; import distributed\n"
     code += "print('sum', distributed.Client().submit(sum, [1, 2]).result())"
     assert "sum 3" in user.up("-N1", ["--mode=ucx", "--security=none", "--", "python", "-c", code]).wait()
 
 
+@pytest.mark.concurrent
 def test_the_users_client_preload_still_runs_beside_ours(user):
     user.write("mine.py", "def dask_setup(client): print('my preload ran')")
     env = {"DASK_DISTRIBUTED__CLIENT__PRELOAD": "['mine.py']"}
     code = "import distributed; distributed.Client(); print(distributed.comm.registry.get_backend('ucx'))"
     log = user.up("-N1", ["--mode=ucx", "--security=none", "--", "python", "-c", code], env).wait()
-    assert "my preload ran" in log and "daskslurm.runtime.comm_ucx.OpenBackend" in log
+    assert "my preload ran" in log and "daskslurm.comm.ucx.OpenBackend" in log

@@ -8,7 +8,7 @@ import pytest
 from tests.lab import clusters
 from tests.lab.hosts import wait_until
 
-pytestmark = [pytest.mark.slurm, pytest.mark.slurmdbd, pytest.mark.any_dask, pytest.mark.long]
+pytestmark = [pytest.mark.slurm, pytest.mark.slurmdbd, pytest.mark.long]
 WHERE = "-- printenv SLURM_CLUSTER_NAME"
 
 

@@ -8,15 +8,16 @@ from tests.cluster.test_endings import start_again
 from tests.lab import image
 from tests.lab.hosts import wait_until
 
-pytestmark = [pytest.mark.slurm, pytest.mark.apptainer, pytest.mark.any_dask]
+pytestmark = [pytest.mark.slurm, pytest.mark.apptainer]
 WHERE = "import distributed, sys; print('in', sys.prefix, *distributed.Client().run(lambda: sys.prefix).values())"
 
 
 @pytest.fixture(scope="module")
 def python(lab):
-    return image.build(lab.directory / "image")
+    return image.build(lab.new_directory() / "image")
 
 
+@pytest.mark.concurrent
 def test_the_workers_and_the_command_run_in_the_image(user, python):
     log = user.run(["daskslurm", "submit", "-N2", "--python", python, "--", "python", "-c", WHERE])
     assert "\nin /opt/env /opt/env /opt/env\n" in log and "warning" not in log
@@ -27,6 +28,7 @@ def test_the_workers_and_the_command_run_in_the_image(user, python):
     )
 
 
+@pytest.mark.concurrent
 def test_a_warning_and_a_requeue(user, python):
     code = "import daskslurm, os, sys, time\nprint('waiting')\n"
     code += "while 'SLURM_RESTART_COUNT' not in os.environ:\n time.sleep(0.1)\n if daskslurm.ending(): sys.exit(99)"
@@ -44,8 +46,9 @@ def test_the_time_limit_is_told_from_a_cancellation(user, python):
     assert "the time limit was reached" in job.wait(None) and job.record("outcome")["status"] == 124
 
 
+@pytest.mark.concurrent
 def test_a_death_in_the_image_is_reported(user, python):
-    job = user.up("-N2", ["--python", python]).ready()
+    job = user.up("-w node[01-02]", ["--python", python]).ready()
     user.kill("node02", *user.pids("node02", r"^/opt/env/bin/python .*daskslurm\.agent"))
     assert re.search(r"failed on node02 .*\n  cause  the agent died", job.wait(70))
     # Slurm kills the rest of a dead task at once, so its spill directory may stay.
@@ -63,6 +66,7 @@ def test_a_death_in_the_image_is_reported(user, python):
         ("clean environment", "--python drops Slurm's variables"),
     ],
 )
+@pytest.mark.concurrent
 def test_a_bad_image_gets_one_report(user, python, fault, cause):
     bad = {
         "no image": lambda: python.replace("/image ", "/gone "),

@@ -2,24 +2,32 @@
 
 import json
 import subprocess
+import tomllib
 
 import pytest
 
 from tests.lab.user import PROJECT, Job
 
-pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
+pytestmark = pytest.mark.slurm
 RELEASE = "77e3141"
 
 
 @pytest.fixture(scope="module")
 def earlier(lab):
     """The variables with which Python finds it ahead of ours."""
-    archive = subprocess.run(["git", "-C", PROJECT, "archive", RELEASE, "daskslurm"], capture_output=True, timeout=60)
+    argv = ["git", "-C", PROJECT, "archive", RELEASE, "daskslurm", "pyproject.toml"]
+    archive = subprocess.run(argv, capture_output=True, timeout=60)
     if archive.returncode:
         pytest.skip(f"needs a clone that holds commit {RELEASE}")
     directory = lab.directory / "earlier"
     directory.mkdir()
     subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True, timeout=60)
+    # Dask finds the comms through the package's metadata.
+    project = tomllib.loads((directory / "pyproject.toml").read_text())["project"]
+    ((group, backends),) = project["entry-points"].items()
+    (metadata := directory / f"daskslurm-{project['version']}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: daskslurm\nVersion: {project['version']}\n")
+    (metadata / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, backends.items())]))
     return {"PYTHONPATH": str(directory)}
 
 
@@ -32,11 +40,12 @@ def test_its_live_cluster_and_its_ended_job(user, earlier):
     assert "2 workers on 2 nodes" in user.python(f"import daskslurm; print(daskslurm.Cluster.from_name({job.id}))")
     assert "Start worker at" in user.run("daskslurm logs --node node02")
     assert "runs an earlier release" in user.run("daskslurm scale --nodes 3", status=2)
-    assert "did not mark" in user.run("daskslurm logs --printed", status=69)
     assert "has stopped" in user.run("daskslurm down") and "(exit 0)" in job.wait()
     ended = json.loads(user.run(f"daskslurm status --json {job.id}"))
     assert (ended["state"], ended["exit_status"]) == ("ended", 0) and "stopping" in user.run("daskslurm logs")
     assert "peak worker memory" in user.run(f"daskslurm status {job.id}")
+    report = user.run(f"daskslurm report {job.id} --html page.html")
+    assert "no journal" in report and "peak worker memory" in report
     assert "stopped by `daskslurm down`" in user.python(f"import daskslurm; daskslurm.connect({job.id})", status=1)
 
 

@@ -1,13 +1,11 @@
 """Cancelling, interrupting, warnings, time limits and requeues."""
 
-import runpy
+import re
 
-import numpy as np
 import pytest
 import zarr
 
 from tests.lab.hosts import wait_until
-from tests.lab.user import PROJECT
 
 pytestmark = pytest.mark.slurm
 # Its handler shows that the cluster is still up when the command hears of the end.
@@ -31,14 +29,17 @@ def start_again(job):
     job.user.lab.login.root("scontrol", "update", f"jobid={job.id}", "starttime=now+3")
 
 
+@pytest.mark.concurrent
 def test_scancel(user):
     job = user.up("-N2", ["--", "sh", "-c", 'python -c "$0"; true', PATIENT]).expect("holding")
     user.run(f"scancel {job.id}")
     log = job.wait(None)
     assert "last task: 3" in log and "daskslurm: cancelled (exit 143)" in log and "Traceback" not in log
+    assert re.search(rf"{job.id} +cancelled", user.run("daskslurm status"))
     user.assert_nothing_left()
 
 
+@pytest.mark.concurrent
 def test_scancel_while_starting(user):
     job = user.up("-N3", COMMAND).expect("3 workers, mode")
     user.run(f"scancel {job.id}")
@@ -47,7 +48,7 @@ def test_scancel_while_starting(user):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_ctrl_c(user):
     user.write("patient.py", PATIENT)
     terminal = user.terminal("salloc -N2 bash --norc")
@@ -61,7 +62,7 @@ def test_ctrl_c(user):
 
 
 @pytest.mark.parametrize("target", ["--batch", ""])
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_warning_signal_turns_ending_true(user, target):
     job = user.up("-N2", COMMAND).expect("holding")
     user.run(f"scancel --signal=USR2 {target} {job.id}")
@@ -69,8 +70,7 @@ def test_a_warning_signal_turns_ending_true(user, target):
     assert not job.over and "SIGUSR2 was received" in job.log
 
 
-@pytest.mark.parametrize("limit", ["10", "UNLIMITED"])
-@pytest.mark.any_dask
+@pytest.mark.parametrize("limit", ["10", pytest.param("UNLIMITED", marks=pytest.mark.long)])
 def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, limit):
     job = user.up(f"-N2 --exclusive -p spare -t {limit}", COMMAND).expect("holding")
     # Until every node has taken the signal, Slurm shows the job as SIGNALING. Make one slow to.
@@ -88,46 +88,67 @@ def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, lim
     user.run(f"daskslurm down {job.id}")
 
 
-@pytest.mark.any_dask
+SWEEP = """
+import os, time, dask.array as da
+from daskslurm import resume
+def simulate(seed):
+    time.sleep(0 if os.path.exists("hurry") else 1.5)
+    return seed * 2
+results = resume.map(simulate, range(40), store="sweep")
+resume.to_zarr(da.from_array(results, chunks=10), "result.zarr")
+"""
+
+
+@pytest.mark.concurrent
 def test_time_limits(user):
     """Three jobs at once, since each must wait for a real limit."""
-    checkpoint = "python examples/checkpoint.py result.zarr --blocks 40 --seconds 1"
-    resumed = user.up("-N1 -t1 --requeue --open-mode=append", f"--max-requeues 2 -- {checkpoint}")
-    expired = user.up("-N1 -t1", COMMAND)
-    extended = user.up("-N1 -t1", COMMAND).expect("holding")
+    user.write("sweep.py", SWEEP)
+    resumed = user.up("-w node04 -t1 --requeue --open-mode=append", "--max-requeues 2 -- python sweep.py")
+    resumed.expect("0 of 40 items")  # It must store an item in half a minute, so the others do not start beside it.
+    expired = user.up("-w node04 -t1", COMMAND)
+    extended = user.up("-w node04 -t1", COMMAND).expect("1 worker, mode")
     user.lab.login.root("scontrol", "update", f"jobid={extended.id}", "timelimit=30")
 
     resumed.expect("asked for requeue 1 of 2")
+    user.write("hurry", "")
     start_again(resumed)
     log = resumed.wait()
-    assert "0 blocks are done, 40 to go" in log and "time is short" in log and log.count("all blocks are done") == 1
-    compute = runpy.run_path(str(PROJECT / "examples/checkpoint.py"))["compute"]
-    stored = zarr.open_group(user.directory / "result.zarr", mode="r")["values"][:]
-    assert np.array_equal(stored, [compute(index, 0) for index in range(40)])
+    assert "sweep: 0 of 40 items are done" in log and log.count("left for the next run") == 1 and "Traceback" not in log
+    assert zarr.open_array(user.directory / "result.zarr", mode="r")[:].tolist() == list(range(0, 80, 2))
 
     log = expired.wait(None)
     assert log.index("ending: True") < log.index("last task: 3") < log.index("the time limit was reached (exit 124)")
+    assert "the time limit was reached" in user.run(f"daskslurm report {expired.id}")
+    assert re.search(rf"{expired.id} +timed out", user.run("daskslurm status"))
     assert "Traceback" not in log and expired.field("JobState") == "TIMEOUT"
     assert "ending" not in extended.log and not extended.over
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_requeues_run_out(user):
     job = user.up("-N1 --open-mode=append", "--max-requeues 1 -- sh -c 'exit 99'").expect("requeue 1 of 1")
     start_again(job)
     assert "all 1 of --max-requeues are spent" in job.wait(99)
 
 
+@pytest.mark.concurrent
+def test_a_job_that_may_not_requeue_names_the_option(user):
+    assert "--max-requeues does so" in user.up("-N1", "-- sh -c 'exit 99'").wait(99)
+
+
+@pytest.mark.concurrent
 def test_the_idle_timeout_ends_the_job_well(user):
     assert "idle for 1 s (exit 0)" in user.up("-N1", "--idle-timeout 1").wait()
     user.assert_nothing_left()
 
 
+@pytest.mark.concurrent
 def test_the_idle_timeout_spares_a_command(user):
     flags = "--idle-timeout 0.1 --set distributed.scheduler.idle-timeout=100ms"
     assert "\ndone\n" in user.up("-N1", f"{flags} -- sh -c 'sleep 1.5; echo done'").wait()
 
 
+@pytest.mark.concurrent
 def test_a_command_may_shut_the_cluster_down_and_go_on(user):
     code = "import distributed, time; distributed.Client().shutdown(); time.sleep(1); print('went on')"
     assert "went on" in user.up("-N2", ["--", "python", "-c", code]).wait()

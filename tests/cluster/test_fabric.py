@@ -31,7 +31,7 @@ def rise(port, status=0):
 RISEN = "fabric: node02 mlx5_0 port 1 symbol_error +7 (link error)"
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_every_spelling_of_the_check_sees_a_counter_rise(user, fit_port):
     port = fit_port("node01", counters={"symbol_error": 0})
     spellings = {
@@ -55,7 +55,6 @@ def test_every_spelling_of_the_check_sees_a_counter_rise(user, fit_port):
         assert "quiet" not in output
 
 
-@pytest.mark.any_dask
 def test_fail_gives_74_under_a_command_that_succeeded(user, fit_port):
     port = fit_port("node02", counters={"symbol_error": 0, "link_downed": 255, "port_xmit_data": 5})
     job = user.up("-N2", ["--fabric-check=FAIL", *rise(port)])
@@ -66,7 +65,6 @@ def test_fail_gives_74_under_a_command_that_succeeded(user, fit_port):
     ][0].items()
 
 
-@pytest.mark.any_dask
 def test_a_failure_report_tells_of_errors_and_of_a_link_that_went_down(user, fit_port):
     port = fit_port("node02", counters={"symbol_error": 0})
     wait = "echo holding; until [ -e release ]; do sleep 0.1; done"
@@ -77,7 +75,6 @@ def test_a_failure_report_tells_of_errors_and_of_a_link_that_went_down(user, fit
     assert "symbol_error +7" in report and "node02 ib0 carrier_down_count +1" in report
 
 
-@pytest.mark.any_dask
 def test_doctor_folds_equal_nodes_and_flags_the_odd_one(user, fit_port):
     for node in ("node01", "node02"):
         fit_port(node)
@@ -102,7 +99,6 @@ def test_doctor_finds_a_slow_link(alter, user):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
 def test_driver_statistics_are_what_ethtool_shows(user):
     code = "from daskslurm.node import ethtool\nfor k, v in ethtool.statistics('eth0').items(): print(f'{k}: {v}')"
     theirs = [line.strip() for line in user.lab.login.root("ethtool", "-S", "eth0").splitlines()[1:]]

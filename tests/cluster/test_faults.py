@@ -1,6 +1,7 @@
 """Every fault ends the job with its status and root cause, and leaves nothing behind."""
 
 import json
+import re
 import time
 
 import pytest
@@ -13,7 +14,7 @@ needs_cgroups = pytest.mark.skipif(not HAS_CGROUPS, reason="the lab enforces mem
 RIGHT_SUM = f"the sum is {sum(number**2 for number in range(40))}"
 
 
-def holding(user, flags="", options="-N3"):
+def holding(user, flags="", options="-w node[01-03]"):
     return user.up(options, f"{flags} -- python hold.py").expect("holding")
 
 
@@ -46,26 +47,28 @@ def hide(alter, node, path):
         ("sh -c 'sleep 1000 & kill -9 $$'", 137, "the command was killed by SIGKILL"),
     ],
 )
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_the_command_fails(user, command, status, cause):
-    assert_report(user.up("-N2", f"-- {command}").wait(status), "node01 while running", cause)
+    assert_report(user.up("-w node[01-02]", f"-- {command}").wait(status), "node01 while running", cause)
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_the_command_does_not_exist(user):
-    job = user.up("-N2", "-- no-such-program")
+    job = user.up("-w node[01-02]", "-- no-such-program")
     assert_report(job.wait(127), "node01", "'no-such-program' was not found")
     assert "distributed" not in job.node_log("node01")
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_the_status_is_the_commands_under_a_bare_srun(user):
-    assert_report(user.run("srun -Q -N3 daskslurm up -- sh -c 'exit 3'", status=3).split("srun: error")[0], "node01")
+    assert_report(
+        user.run("srun -Q -w node[01-02] daskslurm up -- sh -c 'exit 3'", status=3).split("srun: error")[0],
+        "node01",
+    )
 
 
-@pytest.mark.any_dask
 def test_nodes_lack_the_interface(alter, user):
     for node in ("node02", "node04"):
         alter(node, "ip link set ib0 down", "ip link set ib0 up")
@@ -89,7 +92,6 @@ def test_a_node_lacks_a_package(alter, user, node, package, cause):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
 def test_the_first_node_lacks_daskslurm(alter, user):
     hide(alter, "node01", installed(user, "daskslurm"))
     log = user.run("salloc -Q -N3 daskslurm up -- true", status=69)
@@ -98,18 +100,17 @@ def test_the_first_node_lacks_daskslurm(alter, user):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_node_has_another_python(user):
     disguise = (
         "import platform, socket\nif socket.gethostname() == 'node02': platform.python_version = lambda: '3.99.0'"
     )
     user.write("site/sitecustomize.py", disguise)
-    log = user.up("-N3", "-- true", env={"PYTHONPATH": str(user.directory / "site")}).wait(69)
+    log = user.up("-w node[01-03]", "-- true", env={"PYTHONPATH": str(user.directory / "site")}).wait(69)
     assert_report(log, "node02", "python is 3.99.0 here, but")
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
 def test_a_node_has_another_dask(user):
     user.write("other/dask-2001.1.0.dist-info/METADATA", "")
     (user.directory / "other/dask").symlink_to(installed(user, "dask"))
@@ -122,7 +123,6 @@ def test_a_node_has_another_dask(user):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
 def test_a_node_lacks_a_writable_directory(alter, user):
     scratch = user.directory / "scratch"
     user.run("mkdir scratch")
@@ -133,18 +133,21 @@ def test_a_node_lacks_a_writable_directory(alter, user):
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.concurrent
 def test_the_scheduler_fails_at_start(user):
-    log = user.up("-N3", "--scheduler-option port=1 -- true").wait(70)
+    log = user.up("-w node[01-03]", "--scheduler-option port=1 -- true").wait(70)
     assert_report(log, "node01 while starting the scheduler", "PermissionError")
     assert log.count("stopping: node01 failed while starting the scheduler; see its log") == 2
     user.assert_nothing_left()
 
 
+@pytest.mark.concurrent
 def test_a_preload_of_the_scheduler_fails(user):
     user.write("bad.py", "def dask_setup(scheduler): raise ValueError('bad preload')")
-    assert_report(user.up("-N1", "--scheduler-option preload=bad.py -- true").wait(70), "node01", "bad preload")
+    assert_report(user.up("-w node01", "--scheduler-option preload=bad.py -- true").wait(70), "node01", "bad preload")
 
 
+@pytest.mark.concurrent
 def test_the_scheduler_is_killed(user):
     job = holding(user)
     user.kill("node01", found(job.log)["scheduler"])
@@ -154,25 +157,27 @@ def test_the_scheduler_is_killed(user):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_the_scheduler_stands_still(user):
     job = holding(user, "--node-timeout 6 --scheduler-option worker-ttl=1s", "-N2")
     user.kill("node01", found(job.log)["scheduler"], "STOP")
-    assert_report(job.wait(70), "node01 while running", "the scheduler stood still for 6 s", "worker-ttl")
+    assert_report(job.wait(70), "node01 while running", "the scheduler did not respond for 6 s", "worker-ttl")
     user.assert_nothing_left()
 
 
-@pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
-@pytest.mark.any_dask
+@pytest.mark.parametrize("signal", ["SIGTERM", pytest.param("SIGKILL", marks=pytest.mark.long)])
+@pytest.mark.concurrent
 def test_a_command_that_ends_quietly_as_the_scheduler_dies_is_no_success(user, signal):
     code = "import distributed, os, signal; pid = distributed.Client().run_on_scheduler(os.getpid)\n"
     code += f"os.kill(pid, signal.{signal}); os._exit(0)"
-    log = user.up("-N1", ["--", "python", "-c", code]).wait(70)
+    log = user.up("-w node01", ["--", "python", "-c", code]).wait(70)
     assert_report(log, "node01 while running", f"the scheduler was killed by {signal}")
 
 
-@pytest.mark.parametrize(("node", "signal"), [("node01", "KILL"), ("node03", "KILL"), ("node03", "TERM")])
-@pytest.mark.any_dask
+@pytest.mark.parametrize(
+    ("node", "signal"), [("node01", "KILL"), ("node03", "KILL"), pytest.param("node03", "TERM", marks=pytest.mark.long)]
+)
+@pytest.mark.concurrent
 def test_an_agent_is_killed(user, node, signal):
     job = holding(user)
     user.kill(node, agent(user, node), signal)
@@ -182,9 +187,9 @@ def test_an_agent_is_killed(user, node, signal):
     assert not user.pids(node, "")
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_the_head_is_killed_under_a_bare_srun(user):
-    job = user.batch("-N3", "srun daskslurm up -- python hold.py").expect("holding")
+    job = user.batch("-w node[01-02]", "srun daskslurm up -- python hold.py").expect("holding")
     (pid,) = user.pids("node01", r"^\S*python\S* \S*/daskslurm up")
     user.kill("node01", pid)
     log = job.wait(None)
@@ -192,9 +197,9 @@ def test_the_head_is_killed_under_a_bare_srun(user):
     assert not job.scheduler_file.exists()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_the_launcher_is_killed(user):
-    job = user.batch("-N2", "daskslurm up -- python hold.py; sleep 100").expect("holding")
+    job = user.batch("-w node[01-02]", "daskslurm up -- python hold.py; sleep 100").expect("holding")
     (pid,) = user.pids("node01", r"/daskslurm up")
     user.kill("node01", pid)
     job.expect("cause  the launcher died")
@@ -205,7 +210,7 @@ def test_the_launcher_is_killed(user):
     )
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_a_stopped_launcher_is_no_fault_until_it_is_killed(user):
     job = user.batch("-N1", "daskslurm up --node-timeout 1 -- python hold.py; sleep 100").expect("holding")
     (pid,) = user.pids("node01", r"/daskslurm up")
@@ -216,7 +221,7 @@ def test_a_stopped_launcher_is_no_fault_until_it_is_killed(user):
     job.expect("cause  the launcher died")
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_a_node_cannot_reach_the_head(firewall, user):
     firewall("node01", "ip saddr { 10.77.0.3, 10.78.0.3 } tcp dport > 10000 tcp flags == syn drop")
     log = user.run("salloc -Q -N3 daskslurm up --start-timeout 8 -- true", status=75)
@@ -224,7 +229,6 @@ def test_a_node_cannot_reach_the_head(firewall, user):
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
 def test_a_node_cannot_reach_the_scheduler(firewall, user):
     firewall("node02", "tcp dport 8786 drop", hook="output")
     log = user.up("-N2", "--start-timeout 12 --scheduler-option port=8786 -- true").wait(75)
@@ -232,13 +236,13 @@ def test_a_node_cannot_reach_the_scheduler(firewall, user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_workers_cannot_reach_each_other(firewall, user):
     firewall("node03", "ip saddr 10.78.0.2 tcp flags == syn reject with tcp reset")
     log = user.up("-N3", "--node-timeout 6 -- true").wait(69)
     assert_report(log, "node03 while proving connections", "workers on node02 cannot reach the workers here")
 
 
-@pytest.mark.any_dask
 def test_a_node_does_not_see_the_run_directory(alter, user):
     user.run("mkdir -p state")
     hide(alter, "node02", user.state)
@@ -254,42 +258,43 @@ def stall(user, node):
     return {"PYTHONPATH": str(user.directory / "site")}
 
 
-@pytest.mark.any_dask
 def test_a_node_never_starts(user):
     log = user.up("-N3", "--start-timeout 4 -- true", stall(user, "node03")).wait(75)
     assert_report(log, "node03 while starting agents", "never started")
     user.assert_nothing_left()
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_the_step_never_starts(user):
     log = user.batch("-N1", "srun sleep 999 & sleep 0.5; exec daskslurm up --start-timeout 2 -- true").wait(75)
     assert_report(log, "node01", "no agent started within 2 s", "--overlap")
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_min_nodes_starts_without_a_node_that_never_does(user):
     log = user.up("-N3", "--start-timeout 14 --min-nodes 2 -- true", stall(user, "node03")).wait()
     assert "warning: going on without node03" in log and "2 workers on 2 nodes" in log
 
 
+@pytest.mark.concurrent
 def test_a_worker_that_loses_the_scheduler_is_restarted(user):
     code = "import distributed; c = distributed.Client()\n"
     code += (
         "c.run(lambda dask_worker: dask_worker.loop.call_later(0.2, dask_worker.batched_stream.comm.abort) and None)"
     )
-    job = user.up("-N1", ["--", "python", "-c", f"{code}; import time; time.sleep(99)"])
+    job = user.up("-w node01", ["--", "python", "-c", f"{code}; import time; time.sleep(99)"])
     job.expect("worker node01-0 lost its connection to the scheduler; restarting it")
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_under_a_bare_srun_all_nodes_notice_a_home_that_cannot_be_written(user):
     output = user.run("srun -N2 daskslurm up -- true", status=69, env={"DASKSLURM_HOME": "/usr/state"})
     assert output.count("cannot create /usr/state") == 2
 
 
+@pytest.mark.concurrent
 def test_one_worker_is_killed(user):
-    job = holding(user)
+    job = holding(user, options="-w node[01-02]")
     user.kill("node02", found(job.log)["node02-0"])
     job.expect("worker node02-0 was killed by SIGKILL; restarting it")
     user.write("release", "")
@@ -298,8 +303,9 @@ def test_one_worker_is_killed(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.concurrent
 def test_a_worker_that_hangs_is_restarted(user):
-    job = holding(user, "--scheduler-option worker-ttl=1s", "-N2")
+    job = holding(user, "--scheduler-option worker-ttl=1s", "-w node[01-02]")
     user.kill("node02", found(job.log)["node02-0"], "STOP")
     job.expect("worker node02-0 was silent for over 5 s (Dask's worker-ttl); restarting it")
     user.write("release", "")
@@ -322,6 +328,7 @@ def test_the_end_of_a_workers_lifetime_is_no_death(user):
         ("__import__('threading').Timer(1, __import__('os')._exit, [0]).start()", "died 6 times"),
     ],
 )
+@pytest.mark.concurrent
 def test_workers_die_over_and_over(user, setup, cause):
     user.write("bad.py", f"def dask_setup(worker): {setup}")
     log = user.up("-N2", "--worker-option preload=bad.py -- sleep 100").wait(70)
@@ -337,10 +344,11 @@ def test_workers_die_over_and_over(user, setup, cause):
         ("c = distributed.Client(); c.submit(hog).result()", 1, "note   node01: a worker"),
     ],
 )
+@pytest.mark.concurrent
 def test_the_cgroup_kills_for_memory(user, code, status, who):
     flags = ["--set=distributed.worker.memory.terminate=false", "--set=distributed.scheduler.allowed-failures=0"]
     program = f"import distributed\ndef hog(): return len(b'x' * 2**31)\n{code}"
-    log = user.up("-N1 --mem=1G", [*flags, "--", "python", "-c", program]).wait(status)
+    log = user.up("-w node01 --mem=1G", [*flags, "--", "python", "-c", program]).wait(status)
     assert_report(
         log, "node01", f"{who} was killed as the node ran out of memory (the job may use 1 GiB there)", "--mem"
     )
@@ -355,7 +363,6 @@ def halt(lab, user):
         lab.boot(node)
 
 
-@pytest.mark.any_dask
 def test_a_worker_node_dies(user, halt):
     job = holding(user, "--node-timeout 6", "-N3 --no-requeue")
     halt("node03")
@@ -364,8 +371,22 @@ def test_a_worker_node_dies(user, halt):
     assert not job.scheduler_file.exists()
 
 
-@pytest.mark.parametrize("node", ["node03", "node01"])
-@pytest.mark.any_dask
+@pytest.mark.long
+def test_the_journal_and_finished_items_outlast_a_dead_first_node(user, halt):
+    sweep = "import scaled; from daskslurm import resume; "
+    sweep += "print(sum(resume.map(scaled.noted, range(560), [0.5] * 560, store='s')))"
+    job = user.up("-w node[01-02] -c2 -t1 --no-requeue", ["--grace=1", "--", "python", "-c", sweep])
+    job.expect("tasks a second, about").expect("will not fit in the time limit")
+    time.sleep(4)
+    halt("node01")
+    finished = len((user.directory / "ran").read_text().split())
+    (tasks,) = json.loads(user.run(f"daskslurm report --json {job.id}"))["tasks"]
+    assert finished - 10 * 8 <= tasks["done"] <= finished  # Eight finish each second.
+    log = user.up("-w node[03-04] -c4", ["--", "python", "-c", sweep]).wait()
+    assert f"{sum(range(560))}\n" in log and int(re.search(r"s: (\d+) of 560 items", log)[1]) >= finished - 3 * 8
+
+
+@pytest.mark.parametrize("node", ["node03", pytest.param("node01", marks=pytest.mark.long)])
 def test_a_node_is_cut_off_the_fast_network(firewall, user, node):
     job = holding(user, "--node-timeout 4")
     firewall(node, "iifname ib0 drop")
@@ -373,7 +394,7 @@ def test_a_node_is_cut_off_the_fast_network(firewall, user, node):
     user.assert_nothing_left()
 
 
-@pytest.mark.parametrize("fault", ["dead", pytest.param("cut off", marks=pytest.mark.any_dask)])
+@pytest.mark.parametrize("fault", ["dead", pytest.param("cut off", marks=pytest.mark.long)])
 def test_min_nodes_finishes_without_a_lost_node(firewall, user, halt, fault):
     job = holding(user, "--min-nodes 2 --node-timeout 6", "-N3 --no-kill")
     halt("node03") if fault == "dead" else firewall("node03", "iifname ib0 drop")
@@ -384,7 +405,7 @@ def test_min_nodes_finishes_without_a_lost_node(firewall, user, halt, fault):
 
 
 @pytest.mark.parametrize("stale", ['{"type": "Scheduler", "address": "tcp://10.77.0.1:1"}', '{\n  "type": "Sch'])
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_stale_scheduler_file_is_replaced(user, stale):
     path = user.write("cluster.json", stale)
     code = "import distributed; print('threads', len(distributed.Client(scheduler_file='cluster.json').nthreads()))"
@@ -392,7 +413,6 @@ def test_a_stale_scheduler_file_is_replaced(user, stale):
     assert not path.exists()
 
 
-@pytest.mark.any_dask
 def test_two_jobs_share_nodes_but_never_a_scheduler_file(user):
     first = user.up("-N2", "--scheduler-file shared.json").ready()
     before = (user.directory / "shared.json").read_text()
@@ -401,14 +421,14 @@ def test_two_jobs_share_nodes_but_never_a_scheduler_file(user):
     assert (user.directory / "shared.json").read_text() == before and not first.over
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_two_ups_in_a_row(user):
     job = user.batch("-N2", "daskslurm up -- false; srun daskslurm up -- true")
     assert job.wait().count("ready in") == 2
     assert [job.record("outcome", run)["status"] for run in (1, 2)] == [1, 0]
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_job_that_was_killed_misleads_nobody(user):
     job = user.up("-N2").ready()
     user.run(f"scancel --signal=KILL --full {job.id}")
@@ -417,7 +437,7 @@ def test_a_job_that_was_killed_misleads_nobody(user):
     assert "DaskSlurmError" in user.python(f"import daskslurm; daskslurm.connect({job.id})", status=1)
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_command_that_ignores_term(user):
     job = user.up("-N1", ["--", "sh", "-c", "trap '' TERM; echo holding; sleep 999"]).expect("holding")
     user.run(f"scancel {job.id}")
@@ -425,8 +445,9 @@ def test_a_command_that_ignores_term(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.concurrent
 def test_children_that_do_not_stop(user):
-    job = holding(user, options="-N2")
+    job = holding(user, options="-w node[01-02]")
     pids = found(job.log)
     user.kill("node02", pids["node02-0"], "STOP")
     user.kill("node01", pids["scheduler"], "STOP")
@@ -436,7 +457,6 @@ def test_children_that_do_not_stop(user):
 
 
 @pytest.mark.parametrize(("flag", "which"), [("--local-directory=state", "spill"), ("", "log")])
-@pytest.mark.any_dask
 def test_a_disk_is_full(alter, user, flag, which):
     user.run("mkdir -p state")
     alter("node01", f"mount -t tmpfs -o size=20m,uid={user.uid} tmpfs {user.state}", f"umount -l {user.state}")

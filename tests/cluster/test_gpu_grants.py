@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.user import found
 
-pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
+pytestmark = pytest.mark.slurm
 DESCRIBE = "-- python describe.py $CUDA_VISIBLE_DEVICES"
 
 
@@ -27,6 +27,7 @@ def visible(log):
     return [worker["$CUDA_VISIBLE_DEVICES"] for _, worker in sorted(found(log)["workers"].items())]
 
 
+@pytest.mark.concurrent
 def test_gpus_in_view_that_slurm_has_not_granted_are_left_alone(user, stand_in):
     assert "the job was not given the 2 GPUs here" in user.up("-N1", "--dry-run", stand_in).wait()
     for exported in ({}, {"CUDA_VISIBLE_DEVICES": "0"}, {"HIP_VISIBLE_DEVICES": "0"}):
@@ -34,20 +35,23 @@ def test_gpus_in_view_that_slurm_has_not_granted_are_left_alone(user, stand_in):
 
 
 @pytest.mark.parametrize(("granted", "warned"), [(1, True), (2, False)])
+@pytest.mark.concurrent
 def test_gpus_that_slurm_counts_and_does_not_name(user, stand_in, granted, warned):
     unnamed = "env -u CUDA_VISIBLE_DEVICES -u ROCR_VISIBLE_DEVICES -u GPU_DEVICE_ORDINAL"
     log = user.run(f"srun -c2 --gpus={granted} {unnamed} daskslurm up --device gpu-plain --dry-run", env=stand_in)
     assert f"{granted} plain GPU worker" in log and ("does not say which GPUs are the job's" in log) == warned
 
 
+@pytest.mark.concurrent
 def test_another_jobs_failing_gpu_does_not_matter(user, stand_in):
     ours = "CUDA_VISIBLE_DEVICES=GPU-00000000-0000-0000-0000-000000000001"
     command = f"srun -w node01 --gpus=1 env {ours} daskslurm up --device gpu-plain --dry-run"
     assert "1 plain GPU worker" in user.run(command, env=stand_in | {"STANDIN_LOST": "node01:0"})
 
 
+@pytest.mark.concurrent
 def test_a_node_with_a_failing_gpu_is_a_failed_node(user, stand_in):
-    env, options = stand_in | {"STANDIN_LOST": "node02:1"}, "-N2 -c2 --gpus-per-node=2"
+    env, options = stand_in | {"STANDIN_LOST": "node02:1"}, "-w node[01-02] -c2 --gpus-per-node=2"
     log = user.up(options, "--device gpu-plain -- true", env).wait(69)
     assert "failed on node02" in log and "GPU 1: GPU is lost" in log
     log = user.up(options, "--device gpu-plain --min-nodes 1 -- true", env).wait()

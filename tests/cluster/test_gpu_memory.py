@@ -7,15 +7,16 @@ import pytest
 
 from tests.lab.user import found
 
-pytestmark = [pytest.mark.slurm, pytest.mark.rapids]
+pytestmark = [pytest.mark.slurm, pytest.mark.rapids, pytest.mark.concurrent]
 GIB = 2**30
 POOL = int(0.7 * 16 * GIB) // 256 * 256
 ONE_NODE = "-N1 -c2 --mem=3G --gpus=2"
 TWO_NODES = "-N2 -c2 --mem=3G --gpus-per-node=2"
+FIRST_NODE, FIRST_TWO_NODES = f"{ONE_NODE} -w node01", f"{TWO_NODES} -w node[01-02]"
 THROUGH_THE_SCHEDULER = {"gathered": "host", "scattered": "host", "in a graph": "pickle"}
 
 
-@pytest.mark.parametrize("flags", ["--mode ucx", "--mode nvlink --security none"])
+@pytest.mark.parametrize("flags", ["--mode ucx", pytest.param("--mode nvlink --security none", marks=pytest.mark.long)])
 def test_by_default_pools_are_on_and_device_memory_moves_as_it_is(user, stand_in, flags):
     trace = user.directory / "trace"
     log = user.up(TWO_NODES, f"{flags} -- python move_frames.py", stand_in | {"STANDIN_TRACE": str(trace)}).wait()
@@ -24,7 +25,7 @@ def test_by_default_pools_are_on_and_device_memory_moves_as_it_is(user, stand_in
         "to the last worker": "device",
         "to the second worker": "device",
         "pools": [[POOL - 10**9, 14 * GIB - 10**9], *[[POOL, 14 * GIB]] * 3],
-        "scheduler pool": [10**9, None],
+        "scheduler pool": [10**9, 2 * 10**9],
     }
     # cuda_ipc inside a node, and cuda_copy on the way to another.
     steps = {line.split(maxsplit=1)[1] for line in trace.read_text().splitlines()}
@@ -42,7 +43,7 @@ def test_over_tcp_the_scheduler_unpickles_a_gpu_object_too(user, stand_in):
     ("variables", "cause"),
     [
         ({"UCX_MODULES": "^cuda"}, "it has no CUDA transport here"),
-        ({"UCX_TLS": "tcp,sm"}, "it has no CUDA transport here"),
+        pytest.param({"UCX_TLS": "tcp,sm"}, "it has no CUDA transport here", marks=pytest.mark.long),
         ({"STANDIN_CORRUPT": "1"}, "a buffer arrived damaged"),
     ],
 )
@@ -60,7 +61,7 @@ def test_a_worker_that_the_buffer_crashes_is_not_blamed_on_a_firewall(user, stan
 
 
 def test_auto_starts_again_over_tcp_and_says_why(user, stand_in):
-    job = user.up(ONE_NODE, "-- python move_frames.py", stand_in | {"STANDIN_NVLINK": "1", "UCX_MODULES": "^cuda"})
+    job = user.up(FIRST_NODE, "-- python move_frames.py", stand_in | {"STANDIN_NVLINK": "1", "UCX_MODULES": "^cuda"})
     log = job.wait()
     assert "WARNING: starting again in mode tcp (auto: nvlink failed on node01: UCX cannot move GPU memory" in log
     assert "2 workers on 1 node, tcp on" in log and job.record("progress")["mode"] == "tcp"
@@ -69,7 +70,9 @@ def test_auto_starts_again_over_tcp_and_says_why(user, stand_in):
 
 
 def test_a_restarted_worker_gets_its_pool_from_the_neighbour_that_holds_it(user, stand_in):
-    log = user.up(ONE_NODE, "--mode nvlink -- python lose_gpu_worker.py", stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
+    log = user.up(
+        FIRST_NODE, "--mode nvlink -- python lose_gpu_worker.py", stand_in | {"STANDIN_COUNT_USE": "1"}
+    ).wait()
     assert "worker node01-1 holds the GPU memory of node01-0; restarting it" in log
     assert found(log) == {"replaced": ["node01-0", "node01-1"], "pools": [POOL - 10**9, POOL], "moved": "device"}
 
@@ -77,20 +80,21 @@ def test_a_restarted_worker_gets_its_pool_from_the_neighbour_that_holds_it(user,
 @pytest.mark.long
 def test_where_the_pool_fits_no_other_worker_is_restarted(user, stand_in):
     flags = "--mode nvlink --rmm-pool-size 2GiB -- python lose_gpu_worker.py"
-    log = user.up(ONE_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
+    log = user.up(FIRST_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
     assert found(log) == {"replaced": ["node01-0"], "pools": [2 * GIB] * 2, "moved": "device"}
 
 
 @pytest.mark.long
 def test_where_the_command_holds_the_gpu_a_worker_restarts_with_less_and_says_so(user, stand_in):
     flags = "--mode tcp --rmm-pool-size 0.7 -- python lose_gpu_worker.py hog"
-    log = user.up(ONE_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
+    log = user.up(FIRST_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
     assert re.search(r"warning: worker node01-0 restarts with an RMM pool of 3\S* GiB, not 11.2 GiB", log)
     assert found(log)["replaced"] == ["node01-0"] and found(log)["pools"][0] < 4 * GIB
 
 
+@pytest.mark.long
 def test_doctor_measures_gpu_to_gpu_and_names_each_transport(user, stand_in):
-    command = f"salloc -Q {TWO_NODES} daskslurm doctor --bandwidth --mode ucx --json --env SECRET=x --env UCX_A=b"
+    command = f"salloc -Q {FIRST_TWO_NODES} daskslurm doctor --bandwidth --mode ucx --json --env SECRET=x --env UCX_A=b"
     report = json.loads(user.run(command, env=stand_in))
     assert [(link["from"], link["to"], link["same_node"], link["transport"]) for link in report["gpu_links"]] == [
         ("node01-0", "node01-1", True, "UCX cuda_ipc"),
@@ -114,12 +118,12 @@ def test_doctor_does_not_name_cuda_ipc_where_the_gpus_cannot_use_it(user, stand_
 
 
 def test_doctors_table_shows_gpu_links_over_tcp_too(user, stand_in):
-    shown = user.run(f"salloc -Q {ONE_NODE} daskslurm doctor --bandwidth", env=stand_in)
+    shown = user.run(f"salloc -Q {FIRST_NODE} daskslurm doctor --bandwidth", env=stand_in)
     assert re.search(r"GPU to GPU\n  inside a node  node01-0 -> node01-1  \S+ .iB/s  tcp, through host memory", shown)
 
 
 def test_doctors_report_of_a_failed_proof_holds_the_cause(user, stand_in):
-    command = f"salloc -Q {ONE_NODE} daskslurm doctor --bandwidth --mode ucx --json > report.json"
+    command = f"salloc -Q {FIRST_NODE} daskslurm doctor --bandwidth --mode ucx --json > report.json"
     user.run(["sh", "-c", command], status=69, env=stand_in | {"UCX_MODULES": "^cuda"})
     report = json.loads((user.directory / "report.json").read_text())
     assert "UCX cannot move GPU memory" in report["failures"][0]["cause"]

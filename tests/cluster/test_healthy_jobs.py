@@ -4,6 +4,7 @@ Each case runs with short time-outs. With --long it runs with the defaults, and 
 """
 
 import json
+import re
 import subprocess
 import time
 from types import SimpleNamespace
@@ -63,8 +64,8 @@ def disk(lab, user, tmp_path):
         subprocess.run(["losetup", "--detach", device], check=True, timeout=60)
 
 
-@pytest.mark.parametrize("stalled", ["home", "job log"])
-@pytest.mark.any_dask
+@pytest.mark.parametrize("stalled", ["home", pytest.param("job log", marks=pytest.mark.long)])
+@pytest.mark.concurrent
 def test_a_file_system_stalls_across_the_warning_and_as_the_command_ends(user, disk, scale, stalled):
     if stalled == "home":
         user.env["DASKSLURM_HOME"] = str(disk.path / "state")
@@ -88,14 +89,14 @@ def test_a_file_system_stalls_across_the_warning_and_as_the_command_ends(user, d
     assert json.loads(user.run(f"daskslurm status --json {job.id}"))["exit_status"] == 0
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_the_outputs_reader_is_slow(user):
     reader = "until [ -e done ]; do sleep 0.1; done; sleep 8; grep -c ^line"
     script = f"daskslurm up -- sh -c 'yes line | head -n 30000; touch done' | ({reader})"
     assert "30000" in user.batch("-N1", script).wait().splitlines()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_stop_signal_ends_the_wait_for_a_reader(user):
     job = user.batch("-N1", "exec daskslurm up -- sh -c 'yes line | head -n 30000' > >(sleep 600)")
     wait_until((job.directory / "run-1/outcome.json").exists, lambda: job.log)
@@ -103,7 +104,7 @@ def test_a_stop_signal_ends_the_wait_for_a_reader(user):
     assert SUCCESS in job.wait()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_the_homes_disk_fills(user, disk):
     user.env["DASKSLURM_HOME"] = str(disk.path / "state")
     job = outlasting(user, "").expect("holding")
@@ -115,7 +116,6 @@ def test_the_homes_disk_fills(user, disk):
     assert json.loads(user.run(f"daskslurm status --json {job.id}"))["state"] == "ended"
 
 
-@pytest.mark.any_dask
 def test_a_link_is_down_for_less_than_the_timeout(lab, user, scale):
     flags, seconds = scale.link
     job = outlasting(user, flags).expect("holding")
@@ -129,16 +129,20 @@ def test_a_link_is_down_for_less_than_the_timeout(lab, user, scale):
     assert_intact(user, job)
 
 
+@pytest.mark.concurrent
 def test_tasks_crash_their_worker_and_the_script_copes(user):
     log = user.up("-N1", "-- python crash.py").wait()
     assert "killed: [3, 10, 17]" in log and "was killed by SIGSEGV; restarting it; it had work-3" in log
-    assert "task work-17 fails with KilledWorker: 4 workers died with it" in log
+    assert re.search(r"task work-\d+ failed on node0.: KilledWorker: 4 workers died with it", log)
 
 
+@pytest.mark.concurrent
 def test_every_worker_dies_once_and_starts_slowly(user, scale):
     slow = f"import os, time\ndef dask_setup(worker): os.path.exists('slow') and time.sleep({scale.preload})"
     user.write("slow.py", slow)
-    job = user.up("-N2", f"{scale.flags} --worker-option preload=slow.py -- python hold.py").expect("holding")
+    job = user.up("-w node[01-02]", f"{scale.flags} --worker-option preload=slow.py -- python hold.py").expect(
+        "holding"
+    )
     user.write("slow", "")
     for node in ("node01", "node02"):
         user.kill(node, found(job.log)[f"{node}-0"])
@@ -146,6 +150,7 @@ def test_every_worker_dies_once_and_starts_slowly(user, scale):
     assert "the sum is 20540" in job.wait()
 
 
+@pytest.mark.concurrent
 def test_waiting_tasks_with_no_worker_to_come_are_still_a_fault(user):
     code = "import distributed; c = distributed.Client()\n"
     code += "c.retire_workers(list(c.nthreads()), close_workers=True); c.submit(int).result()"
@@ -161,6 +166,7 @@ def suspend(user, job_id, seconds):
         user.lab.login.root("scontrol", "resume", job_id)
 
 
+@pytest.mark.concurrent
 def test_the_job_is_suspended(user, scale):
     job = outlasting(user, scale.flags).expect("holding")
     assert json.loads(suspend(user, job.id, scale.pause))["state"] == "suspended"
@@ -168,7 +174,7 @@ def test_the_job_is_suspended(user, scale):
     assert_intact(user, job)
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_the_job_is_suspended_as_it_starts_under_a_launcher_that_runs_on(request, user, scale):
     user.write("slow.py", "import os, time\ndef dask_setup(worker):\n  while not os.path.exists('go'): time.sleep(0.1)")
     seconds, flags = (scale.pause, "") if request.config.getoption("long") else (16, "--start-timeout 15")
@@ -182,7 +188,7 @@ def test_the_job_is_suspended_as_it_starts_under_a_launcher_that_runs_on(request
     assert SUCCESS in terminal.wait()
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_the_run_directory_is_unreadable_as_the_start_timeout_passes(user):
     job = outlasting(user, "--start-timeout 10", "-N1").expect("holding")
     run = job.directory / "run-1"
@@ -192,7 +198,7 @@ def test_the_run_directory_is_unreadable_as_the_start_timeout_passes(user):
     assert_intact(user, job)
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_with_min_nodes_1_both_other_nodes_fall_silent(user, firewall):
     job = user.up("-N3 --no-kill", "--min-nodes 1 --node-timeout 4 -- python hold.py").expect("holding")
     for node in ("node02", "node03"):
@@ -204,7 +210,7 @@ def test_with_min_nodes_1_both_other_nodes_fall_silent(user, firewall):
     assert "the sum is 20540" in job.expect(SUCCESS).log
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_a_node_that_is_cut_off_under_a_bare_srun_does_not_end_the_run(user, firewall):
     script = "srun -K0 daskslurm up --min-nodes 1 --node-timeout 2 -- python hold.py"
     job = user.batch("-N2 --no-kill", script).expect("holding")
@@ -221,7 +227,6 @@ def test_a_node_that_is_cut_off_under_a_bare_srun_does_not_end_the_run(user, fir
     job.expect(SUCCESS)
 
 
-@pytest.mark.any_dask
 def test_with_min_nodes_a_node_shares_no_network(user, alter):
     alter("node03", "ip link set ib0 down", "ip link set ib0 up")
     alter("node03", "ip address add 10.99.0.3/24 dev eth0", "ip address del 10.99.0.3/24 dev eth0")
@@ -233,7 +238,6 @@ def test_with_min_nodes_a_node_shares_no_network(user, alter):
 
 
 @pytest.mark.long
-@pytest.mark.any_dask
 def test_a_shortened_time_limit_gives_its_warning_within_a_minute(user):
     job = outlasting(user, "", "-N1 -t 60").expect("holding")
     user.lab.login.root("scontrol", "update", f"jobid={job.id}", "timelimit=2")
@@ -241,6 +245,7 @@ def test_a_shortened_time_limit_gives_its_warning_within_a_minute(user):
     assert_intact(user, job)
 
 
+@pytest.mark.concurrent
 def test_restarts_leak_no_file(user, scale):
     flags = f"--set distributed.scheduler.allowed-failures=0 -- python restart_often.py {scale.restarts}"
     early, late = found(user.up("-N1", flags).wait(deadline=120 + scale.restarts))

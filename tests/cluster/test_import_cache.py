@@ -52,6 +52,7 @@ def test_no_change_to_an_environment_is_missed(lab, user):
         assert run() == {"command": [1, 2, 2, 2, 2, 1], "node01-0": [1, 2, 2, 2, 2, 1], "node02-0": [1, 2, 2, 2, 2, 2]}
 
 
+@pytest.mark.concurrent
 def test_an_install_while_a_job_runs_is_seen_and_the_users_stack_is_cached(user):
     site = user.directory / "site-packages"
     packages.install(site, "late", {"late.py": "import mine, xarray; VALUE = 1"})
@@ -83,6 +84,7 @@ def test_other_nodes_ask_the_file_server_for_little(lab, user):
     assert requests("srun daskslurm up") < stock / 2
 
 
+@pytest.mark.concurrent
 def test_off_is_stock_python(user):
     start_afresh(user)
     look = "import distributed, sys; look = lambda: str(sys.path_hooks); print(look(), distributed.Client().run(look))"
@@ -93,6 +95,7 @@ def test_off_is_stock_python(user):
     )
 
 
+@pytest.mark.concurrent
 def test_a_damaged_and_unwritable_cache_costs_a_warning_each(user):
     start_afresh(user)
     user.run("mkdir -m 700 state/_imports")

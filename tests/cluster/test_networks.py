@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.user import found
 
-pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
+pytestmark = pytest.mark.slurm
 
 
 def addresses(log):
@@ -32,6 +32,13 @@ def test_a_fabric_that_drops_packets_is_passed_over_with_a_warning(firewall, use
     assert "warning: using a slower network, as node02: cannot reach node01 over ib0" in log
 
 
+def test_the_only_network_may_be_slow_to_answer(alter, user):
+    """Linux takes 8 s to replace an outdated hardware address, as after a node's adapter was exchanged."""
+    user.lab["node01"].shell("ip neigh flush dev ib0")  # Its own probe of node02 would correct the address.
+    alter("node02", "ip neigh replace 10.78.0.1 lladdr 02:00:00:00:00:01 nud stale dev ib0", "ip neigh flush dev ib0")
+    assert "2 workers on 2 nodes, tcp on ib0" in user.up("-w node[01-02]", "--interface ib0 -- true").wait()
+
+
 def test_a_node_off_the_fabric_is_named(alter, user):
     alter("node02", "ip link set ib0 down", "ip link set ib0 up")
     assert "using a slower network, as node02 cannot join ib0" in user.run("salloc -N3 daskslurm up --dry-run")
@@ -44,7 +51,8 @@ def test_a_host_name_on_loopback_is_not_published(alter, user):
     assert "listens tcp+daskslurm://10.77.0.1, tcp+daskslurm://10.78.0.1" in output
 
 
-@pytest.mark.parametrize("wanted", ["eth0", "e*", "10.77.0.0/16"])
+@pytest.mark.parametrize("wanted", [pytest.param("eth0", marks=pytest.mark.long), "e*", "10.77.0.0/16"])
+@pytest.mark.concurrent
 def test_the_interface_can_be_named(user, wanted):
     assert "network eth0 (10.77.0.0/24)" in user.run(
         ["salloc", "-N2", "daskslurm", "up", "--dry-run", "--interface", wanted]

@@ -22,10 +22,11 @@ def kernel(user, code, before=()):
     return user.terminal([*before, "python", "-c", OPENING + code])
 
 
+@pytest.mark.concurrent
 def test_it_is_a_cluster_manager_of_dasks_in_both_ways(user):
     code = """
 async def main():
-    async with daskslurm.Cluster(nodes=2, time="10", asynchronous=True) as cluster:
+    async with daskslurm.Cluster(nodes=2, nodelist="node[01-02]", time="10", asynchronous=True) as cluster:
         assert isinstance(cluster, distributed.deploy.Cluster) and await cluster is cluster
         assert "#SBATCH --nodes=2" in cluster.job_script() and len(cluster.scheduler_info["workers"]) == 2
         async with distributed.Client(cluster, asynchronous=True) as client:
@@ -55,9 +56,10 @@ asyncio.run(main())
     assert "2/3" in error and output.count("\n") == 1 and "(exit 0)" in Job(user, job_id).wait()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_named_job_keeps_its_place_and_its_data_across_kernels(user):
-    cell = "cluster = daskslurm.Cluster(name='ocean', shutdown_on_close=False, nodes=2, sbatch_arg='--hold')\n"
+    cell = "cluster = daskslurm.Cluster(name='ocean', shutdown_on_close=False, nodes=2, sbatch_arg='--hold',"
+    cell += " nodelist='node[01-02]')\n"
     first, second = (kernel(user, cell + "tell(cluster.job_id)") for _ in range(2))
     for one in (first, second):
         one.expect("in the queue (JobHeldUser)")
@@ -83,7 +85,6 @@ def test_a_named_job_keeps_its_place_and_its_data_across_kernels(user):
     assert "is cancelled" in user.run("daskslurm down ocean")
 
 
-@pytest.mark.any_dask
 def test_a_notebook_that_is_one_task_of_a_job_gets_all_of_it(user):
     code = """
 def workers(cluster):
@@ -124,7 +125,7 @@ os.kill(os.getpid(), 9)
     assert state() == "ended" and job.field("JobState") == "RUNNING"
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_held_job_gets_one_cluster_however_many_ask(user):
     job = user.batch("-N1", "sleep 99")
     wait_until(lambda: job.field("JobState") == "RUNNING", "the job to run")
@@ -133,7 +134,7 @@ def test_a_held_job_gets_one_cluster_however_many_ask(user):
     assert found(first.wait()) == found(second.wait()) and len(list(user.state.glob(f"lab/{job.id}/run-*"))) == 1
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_name_is_refused_to_a_second_cluster_of_the_same_job(user):
     script = "daskslurm up --name a & until daskslurm status a 2>&1 | grep -q running; do sleep 0.5; done; "
     job = user.batch("-N1", script + "daskslurm up --name a; echo second $?; wait").expect("second 2")
@@ -142,7 +143,7 @@ def test_a_name_is_refused_to_a_second_cluster_of_the_same_job(user):
     assert "(exit 0)" in job.wait()
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_failed_wait_leaves_only_a_job_that_can_be_found_again(user):
     cell = "daskslurm.Cluster(name={!r}, shutdown_on_close=False, sbatch_arg='--hold', queue_timeout=1)"
     assert "is kept" not in run(user, cell.format(None), status=1) and not user.run("squeue --me -h")
@@ -162,9 +163,10 @@ def test_a_failed_wait_leaves_only_a_job_that_can_be_found_again(user):
     assert "is cancelled" in user.run("daskslurm down ocean")
 
 
+@pytest.mark.concurrent
 def test_the_notebook_is_told_once_that_its_job_was_cancelled(user):
     code = """
-cluster = daskslurm.Cluster(nodes=2, preload="colorsys")
+cluster = daskslurm.Cluster(nodes=2)
 client = distributed.Client(cluster)
 client.restart()
 assert client.submit(abs, -1).result() == 1
@@ -172,8 +174,10 @@ tell(cluster.job_id)
 while client.status != "closed":
     time.sleep(0.1)
 time.sleep(2)
-import dask
-assert dask.delayed(os.getpid)().compute() == os.getpid() and cluster.ending()
+import dask, pytest
+with pytest.raises(daskslurm.DaskSlurmError, match="was cancelled"):
+    dask.delayed(os.getpid)().compute()
+assert cluster.ending()
 print(cluster)
 """
     owner = kernel(user, code)
@@ -184,17 +188,17 @@ print(cluster)
     bare.expect("FOUND")
     wait_until(lambda: json.loads(user.run(f"daskslurm status --json {job.id}"))["usage"]["clients"] == 2, "a count")
     user.run(f"scancel {job.id}")
-    message = f"job {job.id} was cancelled; compute() now runs on this machine"
+    message = f"job {job.id} was cancelled; compute() raises an error until another client is made"
     after = owner.wait().partition("FOUND")[2].splitlines()[1:]
     assert len(after) == 2 and message in after[0] and "closed" in after[1] and "worker" not in after[1], after
-    assert "a restart does not reload colorsys" in owner.shown
+    assert re.search(rf"{job.id} +cancelled ", user.run("daskslurm status"))
     assert bare.wait(1).count(message) == 1
     assert re.search(
         r"1 task run.*peak scheduler memory(.|\n)*would fit +--nodes=2", user.run(f"daskslurm status {job.id}")
     )
 
 
-@pytest.mark.any_dask
+@pytest.mark.long
 def test_it_is_warned_of_the_idle_time_out_and_of_the_limit(user):
     code = """
 def until(wanted):
@@ -234,10 +238,13 @@ def test_it_is_told_of_a_job_that_left_no_record(user):
 
 @pytest.mark.long
 @pytest.mark.skipif(not find_spec("prefect_dask"), reason="needs prefect-dask")
-def test_as_prefects_cluster_class(user):
-    flow = """
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("Cluster", {"mem": "3G"}), ("SLURMCluster", {"cores": 1, "memory": "3GB", "n_workers": 1})]
+)
+def test_as_prefects_cluster_class(user, name, arguments):
+    flow = f"""
 import prefect, prefect_dask, socket
-runner = prefect_dask.DaskTaskRunner(cluster_class="daskslurm.Cluster", cluster_kwargs={"mem": "3G"})
+runner = prefect_dask.DaskTaskRunner(cluster_class="daskslurm.{name}", cluster_kwargs={arguments})
 @prefect.task
 def where():
     return socket.gethostname()
@@ -273,7 +280,7 @@ client.submit(hog).result()
     user.write("job.py", script)
     short = user.up("-N1 --mem=1500M", "--set distributed.scheduler.allowed-failures=0 -- python job.py")
     log, usage = short.wait(1), short.record("summary")["usage"]
-    assert (usage["tasks"], usage["clients"]) == (2, 1) and "restarted: 1 x ran out of memory" in log
+    assert (usage["tasks"], usage["clients"]) == (3, 1) and "restarted: 1 x ran out of memory" in log
     assert 200 * 2**20 < usage["peak_command_memory"] < 500 * 2**20 and 2**25 < usage["peak_scheduler_memory"] < 2**29
     assert "1 x ran out of memory" in user.run(f"daskslurm status {short.id}")
     assert sorted(user.run("daskslurm logs --printed").splitlines()) == [
@@ -281,12 +288,56 @@ client.submit(hog).result()
     ]
     errors = user.run("daskslurm logs --level ERROR")
     assert "Compute Failed" in errors and "no number" in errors and not re.search("INFO|WARNING|on stdout", errors)
-    flags = re.search("would fit: (.*)", log)[1]
-    assert "restarted" not in user.up(flags, "-- python job.py").wait()
+    assert "would fit" not in log and "ask for more --mem" in log  # Nothing shows how much would have been enough.
+    assert "on node01, task hog-" in log and "failed with ValueError: " in log
     unused = user.up("-N1", "-- true").wait()
     assert "no client ever connected" in unused and "would fit" not in unused
 
 
+def test_the_advice_has_room_for_the_programs_that_tasks_run(user):
+    script = """
+import distributed, subprocess, sys
+def simulate(_):
+    subprocess.run([sys.executable, "-c", "import time; held = b'x' * 650 * 2**20; time.sleep(1)"], check=True)
+client = distributed.Client()
+client.gather(client.map(simulate, range(3)))
+"""
+    user.write("job.py", script)
+    flags = re.search("would fit: (.*)", user.up("-N1 -c4 --mem=0", "-- python job.py").wait())[1]
+    assert re.fullmatch(r"--nodes=1 --cpus-per-task=4 --mem=[34]G --time=0:05:00", flags)
+    assert "restarted" not in user.up(flags, "-- python job.py").wait()
+
+
+@pytest.mark.long
+def test_threads_that_wait_in_tasks_are_in_use(user):
+    code = "import distributed, time; c = distributed.Client(); c.gather(c.map(time.sleep, [65] * 2, pure=False))"
+    log = user.up("-N2", ["--", "python", "-c", code]).wait()
+    assert "would fit: --nodes=2" in log and "mostly idle" not in log
+
+
+@pytest.mark.concurrent
+def test_a_cell_that_is_run_again_says_so_and_scaling_holds_no_loop_up(user):
+    code = """
+import subprocess
+async def main():
+    first = await daskslurm.Cluster(asynchronous=True)
+    async with first, daskslurm.Cluster(asynchronous=True, requeue=False) as second:
+        assert "Requeue=0" in subprocess.check_output(["scontrol", "show", "job", second.job_id], text=True)
+        subprocess.run(["scancel", "--full", "--signal=STOP", first.job_id], check=True)
+        began = time.monotonic()
+        scaling = first.scale(nodes=1)
+        blocked = time.monotonic() - began
+        subprocess.run(["scancel", "--full", "--signal=CONT", first.job_id], check=True)
+        await scaling
+        tell([first.job_id, blocked])
+asyncio.run(main())
+"""
+    output = run(user, code)
+    first, blocked = found(output)
+    assert output.count(f"already has a live cluster, job {first},") == 1 and blocked < 4
+
+
+@pytest.mark.long
 def test_every_link_of_the_dashboard_leads_somewhere(user):
     code = """
 import crawl
@@ -300,13 +351,12 @@ tell(crawl.crawl(cluster.dashboard_link))
         assert sum(url.startswith(f"info/{kind}/") for url in statuses) >= least, kind
 
 
-@pytest.mark.any_dask
-def test_a_commands_link_follows_the_template_and_the_umask_guards_its_log(user):
-    code = "import distributed; print(distributed.Client().dashboard_link)"
+@pytest.mark.concurrent
+def test_a_commands_link_follows_the_template_and_has_no_token(user):
+    code = "import distributed; c = distributed.Client(); print(c.dashboard_link); print(c._repr_html_())"
     env = {"DASK_DISTRIBUTED__DASHBOARD__LINK": "{HUB}proxy/{host}:{port}/status", "HUB": "/user/a/"}
-    user.run(["sh", "-c", f"umask 077; daskslurm submit -- python -c '{code}'"], env=env)
+    user.run(["daskslurm", "submit", "--nodelist=node01", "--", "python", "-c", code], env=env)
     job = Job(user, next(user.state.glob("lab/*")).name)
     ready = job.record("ready")
-    base = f"/user/a/proxy/10.77.0.1:{ready['dashboard_port']}/"
-    assert f"\n{base}token={ready['token']}/status\n" in job.log and f"dashboard  {base}status " in job.log
-    assert job.log.count(ready["token"]) == 1 and job.output.stat().st_mode & 0o077 == 0
+    link = f"/user/a/proxy/10.77.0.1:{ready['dashboard_port']}/status"
+    assert f"\n{link}\n" in job.log and f"dashboard  {link} " in job.log and ready["token"] not in job.log

@@ -16,7 +16,8 @@ def seen(role):
     return [role[f"${vendor}_VISIBLE_DEVICES"] for vendor in ("CUDA", "ROCR", "HIP")]
 
 
-@pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+@pytest.mark.parametrize("start_method", ["forkserver", pytest.param("spawn", marks=pytest.mark.long)])
+@pytest.mark.concurrent
 def test_each_worker_sees_one_of_nvidias_gpus_and_runs_near_it(user, stand_in, start_method):
     user.write("dask_cuda.py", "raise ImportError('a plain worker must not need this')")
     env = stand_in | {"STANDIN_CPUS": f"{NEAR[0]}{NEAR[-1]}"}
@@ -47,12 +48,14 @@ def test_each_worker_sees_one_of_amds_gpus_and_runs_near_it(user, alter):
     assert "warning" not in log
 
 
+@pytest.mark.concurrent
 def test_without_a_drivers_description_slurms_names_are_used_with_a_warning(user):
     log = user.up("-c2 --gpus=2", DESCRIBE).wait()
     assert "taken on Slurm's word" in log and "GPUs not verified" in log
     assert [seen(worker)[1] for _, worker in sorted(found(log)["workers"].items())] == ["0", "1"]
 
 
+@pytest.mark.concurrent
 def test_a_task_may_start_processes_and_finds_cuda_not_yet_started(user, stand_in):
     code = """
 import distributed, multiprocessing
@@ -70,6 +73,7 @@ print("the task gave", distributed.Client().submit(load).result())
     ("flags", "status", "message"),
     [("", 0, "starting CPU workers"), ("--device gpu", 69, "driver does not answer"), ("--device cpu", 0, "the first")],
 )
+@pytest.mark.concurrent
 def test_messages_lead_to_it(user, flags, status, message):
     log = user.up("-c2 --gpus=2", f"{flags} --dry-run").wait(status)
     assert message in log and "--device gpu-plain" in log

@@ -87,6 +87,7 @@ def test_scaling_from_the_command_line_and_the_verbs_cover_every_job(user):
     assert "7 further jobs" in log and "warning" not in log and "would fit" not in log, log
 
 
+@pytest.mark.concurrent
 def test_shrinking_keeps_scattered_data_running_tasks_and_results(user):
     notebook(
         user,
@@ -115,6 +116,7 @@ def test_shrinking_keeps_scattered_data_running_tasks_and_results(user):
     assert_no_job_is_left(user)
 
 
+@pytest.mark.concurrent
 def test_a_job_stays_while_the_rest_have_no_room_for_its_data(user):
     printed = notebook(
         user,
@@ -139,6 +141,7 @@ def test_a_job_stays_while_the_rest_have_no_room_for_its_data(user):
     assert "stays, as the other workers have room for" in printed, printed
 
 
+@pytest.mark.concurrent
 def test_shrinking_in_the_middle_of_a_shuffle_does_not_start_it_again(user):
     notebook(
         user,
@@ -194,6 +197,7 @@ def test_a_scheduler_here_adapts_from_zero_and_grows_the_group_that_tasks_need(u
     assert_no_job_is_left(user)
 
 
+@pytest.mark.concurrent
 def test_a_batch_job_with_no_workers_of_its_own_adapts(user):
     script = "from distributed import Client; print('sum', sum(Client().gather(Client.current().map(abs, range(99)))))"
     log = user.run(
@@ -203,6 +207,7 @@ def test_a_batch_job_with_no_workers_of_its_own_adapts(user):
     assert_no_job_is_left(user)
 
 
+@pytest.mark.long
 def test_failing_jobs_pause_their_group_and_fail_the_work_that_waits(user, presets):
     notebook(
         user,
@@ -242,6 +247,7 @@ def test_joining_by_hand_and_jobs_that_cannot(user, firewall):
     assert_no_job_is_left(user)
 
 
+@pytest.mark.long
 def test_jobs_that_die_while_joining_running_or_draining_count_against_no_task(user):
     user.write("slow.py", "import os, scaled\nif os.path.exists('stall'): scaled.held_until('start')")
     notebook(
@@ -278,7 +284,10 @@ def test_jobs_that_die_while_joining_running_or_draining_count_against_no_task(u
     "killed", ["the head", "the launcher", "the whole job", pytest.param("its node", marks=pytest.mark.long)]
 )
 def test_no_job_outlives_the_head(lab, user, killed):
-    first = user.up("-w node01 --exclusive --mem=2G", "--node-timeout 6 --workers-per-node 1").ready()
+    up = "daskslurm up --node-timeout 6 --workers-per-node 1"
+    # If the script ended with the launcher, Slurm would kill srun, which sometimes kills the head before it can act.
+    script = f"{up}; sleep 100" if killed == "the launcher" else f"exec {up}"
+    first = user.batch("-w node01 --exclusive --mem=2G", script).ready()
     blocker = user.sbatch("-N2 --exclusive --wrap 'sleep 600'")
     user.run("daskslurm scale --nodes 3")
     (running,), (queued,) = jobs_in(user, first, "running", 1), jobs_in(user, first, "queued", 1)
@@ -289,9 +298,9 @@ def test_no_job_outlives_the_head(lab, user, killed):
     }
     if killed == "its node":
         lab["node01"].halt()
-    else:
-        for pid in user.pids("node01", patterns[killed]):
-            user.lab["node01"].root("kill", "-KILL", str(pid), check=False)
+    else:  # All are stopped first, so that none reacts to the death of another.
+        pids = " ".join(map(str, user.pids("node01", patterns[killed])))
+        lab["node01"].shell(f"kill -STOP {pids} || true; kill -KILL {pids} || true")
     try:
         running.wait(0 if killed == "the launcher" else 70, deadline=15)
         (log,) = first.directory.glob(f"run-1/job-{running.id}.out")
@@ -305,6 +314,7 @@ def test_no_job_outlives_the_head(lab, user, killed):
 
 
 @pytest.mark.rapids
+@pytest.mark.concurrent
 def test_gpu_workers_join_over_ucx_and_hand_their_memory_over(user, presets, stand_in):
     printed = notebook(
         user,
@@ -366,6 +376,7 @@ def test_work_outlives_the_time_limit_of_its_jobs(user):
     )
 
 
+@pytest.mark.long
 def test_plain_work_grows_a_cpu_group_and_a_task_too_large_for_it_fails(user, presets):
     notebook(
         user,
@@ -428,3 +439,16 @@ def test_tasks_of_a_bare_srun_scale_and_any_allocation_joins(user, start):
     user.run("daskslurm down")
     assert "has stopped" in terminal.wait() and first.wait()
     assert_no_job_is_left(user)
+
+
+def test_a_drained_worker_exits_as_python_does(user):
+    user.write("logbook.py", "import os\nlog = open(f'{os.environ[\"SLURM_JOB_ID\"]}.book', 'w')\nlog.write('kept')")
+    code = """
+    with Cluster(preload="logbook") as cluster:
+        cluster.scale(nodes=2)
+        further = until(lambda: jobs(cluster)[1:])[0]
+        cluster.scale(nodes=1)
+        until(lambda: slurm_state(further) == "COMPLETED")
+        assert lines(f"{further}.book") == ["kept"]
+    """
+    notebook(user, code)

@@ -18,7 +18,7 @@ from tests.lab.hosts import HAS_CGROUPS, wait_until
 from tests.lab.sites import SITES
 from tests.lab.user import Job, found
 
-pytestmark = [pytest.mark.slurm, pytest.mark.any_dask]
+pytestmark = pytest.mark.slurm
 GIB = 2**30
 NEWER_SLURM = "one-oom-kills-the-step"
 STRICT = ("mem-is-refused", "new-jobs-need-an-account", "clean-environment", "private-nodes", "no-disk")
@@ -143,6 +143,7 @@ def test_nodes_without_the_home_get_the_fix_and_work_with_it(user, alter):
     user.run("daskslurm submit -N2 -- python describe.py", env={"HOME": hidden})
 
 
+@pytest.mark.concurrent
 def test_nodes_of_another_architecture_need_their_own_python(user):
     submit = "setarch linux32 daskslurm submit"
     refusal = user.run(f"{submit} -- true", status=2)
@@ -200,6 +201,7 @@ def test_a_submission_whose_answer_is_lost_is_followed_and_not_repeated(at, lab,
     assert len(user.run("squeue -h -t all -n once").splitlines()) == 1
 
 
+@pytest.mark.concurrent
 def test_an_interrupt_during_sbatch_leaves_no_job(user):
     user.write(
         "bin/sbatch", '#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null; echo accepted >/dev/tty; exec sleep 60\n', 0o755

@@ -23,7 +23,7 @@ def one_line(user, command, **options):
     return output
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_submit_streams_the_output_and_returns_the_status(user):
     os.utime(user.write("job.log", "an earlier job's output\n"), (0, 0))
     flags = ["-N2", "-ojob.log", "-J", ODD, f"--env=ODD={ODD}\r\nsecond line", "--sbatch-arg=--comment=a b"]
@@ -34,7 +34,7 @@ def test_submit_streams_the_output_and_returns_the_status(user):
     assert not (user.directory / "pwned").exists() and "earlier" not in output
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_printed_script_works_and_holds_only_what_was_asked(user):
     user.write(
         "site.yaml", "daskslurm:\n  presets:\n    small: {nodes: 2, interface: eth0, setup: [export SITE=yes]}\n"
@@ -47,24 +47,53 @@ def test_a_printed_script_works_and_holds_only_what_was_asked(user):
     assert user.run(f"squeue -h -t all -j {job.id} -o %j") == f"{ODD}\n"
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_sbatchs_refusal_is_shown_as_it_is(user):
     assert user.run("daskslurm submit -p nowhere", status=69) == user.run("sbatch -p nowhere --wrap true", status=1)
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_a_failed_setup_line_is_reported(user):
     output = user.run("daskslurm submit --setup 'module load nothing'", status=69)
     assert "without starting a cluster" in output and "module: command not found" in output
+    assert "this setup line failed with status 127: module load nothing" in output
 
 
-@pytest.mark.any_dask
+@pytest.mark.parametrize("line", ["source ./absent", "source ./exits", "source ./fails some-environment"])
+@pytest.mark.concurrent
+def test_a_setup_line_that_ends_the_job_is_named(user, line):
+    user.write("exits", "exit 0")
+    user.write("fails", "return 1")
+    output = user.run(["daskslurm", "submit", "--setup", line], status=69)
+    assert (f"ended in its setup lines, at: {line}" if "exits" in line else f"failed with status 1: {line}") in output
+
+
+@pytest.mark.concurrent
+def test_a_usual_rc_file_can_be_sourced(user):
+    user.write("rc", "shopt -q login_shell\nwhich absent\nexport FROM_RC=yes\n[ -f ~/.absent ] && . ~/.absent\n")
+    assert "\nyes\n" in user.run("daskslurm submit --setup 'source ./rc' -- printenv FROM_RC")
+
+
+@pytest.mark.concurrent
+def test_a_damaged_record_neither_hides_its_job_nor_keeps_it_from_stopping(user):
+    damaged, healthy = (job.ready() for job in [user.up("-N1"), user.up("-N1")])
+    assert re.search(rf"{healthy.id} +running +1 +1 +tcp +-\n", user.run("daskslurm status"))  # It has no time limit.
+    (damaged.directory / "run-1/ready.json").write_text("")
+    refusal = user.run("daskslurm down", status=2)
+    assert damaged.id in refusal and healthy.id in refusal
+    user.run(f"daskslurm down {healthy.id}")
+    assert "ready.json is damaged" in user.run("daskslurm scale --nodes 2", status=69)
+    assert user.run("daskslurm exec -- echo hi").endswith(": hi\n")
+    assert "is stopping" in user.run("daskslurm down") and "stopped by" in damaged.wait()
+
+
+@pytest.mark.concurrent
 def test_submit_from_inside_a_job(user):
     output = user.run("srun -N1 --mem-per-cpu=100 --cpu-bind=none daskslurm submit -N2 --mem 2G -- true")
     assert "2 workers on 2 nodes" in output
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_progress_in_the_queue_and_ctrl_c(user):
     terminal = user.terminal("daskslurm submit --sbatch-arg=--begin=now+1hour")
     terminal.expect("in the queue (BeginTime), expected to start at")
@@ -75,13 +104,13 @@ def test_progress_in_the_queue_and_ctrl_c(user):
     assert "\x1b[" in terminal.wait(130) and job.field("JobState") == "CANCELLED"
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_down_in_a_salloc_keeps_the_allocation(user):
     script = "daskslurm up & until daskslurm status | grep -q running; do sleep 0.3; done; daskslurm down; wait $!"
     assert user.run(["salloc", "-Q", "-N2", "bash", "-ec", f"{script}; srun echo still"]).count("still") == 2
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_each_wrong_job_gets_one_line(user, stranger):
     assert "no live cluster" in one_line(user, "daskslurm down")
     assert "knows no job 999999" in one_line(user, "daskslurm status 999999")
@@ -96,7 +125,6 @@ def test_each_wrong_job_gets_one_line(user, stranger):
     assert "cannot reach Slurm's controller" in one_line(user, "daskslurm status", env={"SLURM_CONF": away})
 
 
-@pytest.mark.any_dask
 class TestServing:
     @pytest.fixture(scope="class")
     @classmethod
@@ -172,13 +200,14 @@ class TestServing:
         assert re.search(rf"{job.id} +ended", user.run("daskslurm status"))
 
 
+@pytest.mark.concurrent
 def test_a_cluster_from_python(user):
     code = """
 import daskslurm, dask, distributed, json
-dask.config.set({"daskslurm.nodes": 2})
+dask.config.set({"daskslurm.nodes": 2, "daskslurm.nodelist": "node[01-02]"})
 with daskslurm.Cluster(time="0:10:00", env={"N": 1}, worker_set={"my": {"text": "1"}}) as cluster:
     with distributed.Client(cluster) as client:
-        assert client.dashboard_link == cluster.dashboard_link and "token=" in cluster.dashboard_link
+        assert client.dashboard_link == cluster.dashboard_link and "token" not in cluster.dashboard_link
         assert client.submit(lambda: dask.config.get("my.text")).result() == "1"
         assert f"Job:</strong> {cluster.job_id}<" in client._repr_html_()
     assert cluster.get_client() is cluster.get_client() and len(cluster.get_client().nthreads()) == 2
@@ -192,12 +221,13 @@ print("FOUND", json.dumps(cluster.job_id))
     assert output.count("\n") == 1 and job.record("request")["settings"]["idle_timeout"] == 1800
 
 
+@pytest.mark.concurrent
 def test_a_cluster_that_fails_raises_its_root_cause(user):
     output = user.python("import daskslurm; daskslurm.Cluster(mode='ib')", status=1)
     assert "DaskSlurmError" in output and "no active RDMA port" in output
 
 
-@pytest.mark.any_dask
+@pytest.mark.concurrent
 def test_an_interrupt_in_the_queue_releases_the_job(user):
     terminal = user.terminal(["python", "-c", "import daskslurm; daskslurm.Cluster(sbatch_arg='--hold')"])
     wait_until(lambda: list(user.state.glob("lab/*/submission.json")), "the submission")
@@ -207,6 +237,7 @@ def test_an_interrupt_in_the_queue_releases_the_job(user):
 
 
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)", "cluster.get_client().shutdown()"])
+@pytest.mark.concurrent
 def test_the_nodes_are_freed_however_the_kernel_ends(user, ending):
     timeout = 2 if "kill" in ending else 999
     code = f"import daskslurm, os; cluster = daskslurm.Cluster(idle_timeout={timeout})\n"
@@ -215,6 +246,7 @@ def test_the_nodes_are_freed_however_the_kernel_ends(user, ending):
     assert "Traceback" not in output and "(exit 0)" in Job(user, str(found(output))).wait()
 
 
+@pytest.mark.concurrent
 def test_the_example_notebook_runs_in_a_real_kernel(user):
     user.run("jupyter-execute examples/notebook.ipynb --inplace")
     outputs = json.dumps(
@@ -225,7 +257,6 @@ def test_the_example_notebook_runs_in_a_real_kernel(user):
     assert "RUNNING" not in user.run("squeue --me -h -o %T")
 
 
-@pytest.mark.any_dask
 def test_large_and_secret_values_reach_the_job_and_no_command_line(user):
     old = user.state / "lab/999999/run-1"
     user.run(["sh", "-c", f"mkdir -p -m 700 {old}; echo damaged > {old}/request.json"])  # it must block nothing

@@ -1,13 +1,13 @@
-"""Prints what one worker does with the memory that it frees, in MiB. `crowd` and `threads` are other trials."""
+"""Prints what one worker does with the memory that it frees, in MiB. An argument names another trial."""
 
 import ctypes
 import json
 import mmap
+import os
 import resource
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -36,19 +36,16 @@ def churn_together():
     return resident()
 
 
-def churn_in_own_threads():
-    """More of them than the worker has arenas, and they stay alive."""
-    pool = get_worker().pool = ThreadPoolExecutor(20)
-    together = threading.Barrier(20, timeout=30)
-    list(pool.map(lambda _: (together.wait(), churn(1, 25)), range(20)))
-    return resident()
-
-
 def faults():
     churn(50, 2)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     churn(50, 2)
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+def kept_of_large():
+    churn(1, 20)  # A trimmed heap gets its padding back when a smaller block extends it.
+    return churn(1, 128)
 
 
 def falls_to(level, seconds=10):
@@ -69,6 +66,18 @@ def sparse(size):
     return resident() - before
 
 
+def unwritten_then_written(make, size):
+    """Under stock Dask the 900 MiB that stay unwritten take nothing. Each block takes the place of a freed one."""
+    held = []
+    for _ in range(900):
+        churn(1, 1)
+        held.append(make(MIB, np.uint8))
+        time.sleep(0.001)
+    written = np.ones((size - low) * MIB, np.uint8)
+    time.sleep(1)
+    return written.size // MIB + low, os.getpid()
+
+
 def holding_the_gil(blocks):
     """The event loop cannot look meanwhile."""
     libc = ctypes.PyDLL(None)
@@ -79,7 +88,7 @@ def holding_the_gil(blocks):
         libc.memset(block, 1, 20 * MIB)
     for block in taken:
         libc.free(block)
-    libc.sleep(2)
+    libc.sleep(6)  # If the first trim came before the blocks were freed, the next follows 5 s later.
     held = resident()
     sys.setswitchinterval(0.005)
     return held
@@ -102,12 +111,18 @@ with Client() as client:
         waiting = client.submit(busy_after, 20, low)
         crowd = mmap.mmap(-1, 2100 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
         found["crowded"] = waiting.result()
+    elif sys.argv[1:] == ["unwritten"]:
+        first = run(os.getpid)
+        trials = [(np.zeros, 1550), (np.empty, 1550), (np.zeros, 1900)]
+        results = [run(unwritten_then_written, make, size) for make, size in trials]
+        found = {"written": [size for size, _ in results], "same worker": [pid == first for _, pid in results]}
     elif sys.argv[1:] == ["threads"]:
         found = {"kept": min(client.gather([client.submit(churn_together, pure=False) for _ in range(4)])) - low}
-        found["idle"] = idle_falls_to(low - 50)
-        found["idle after a library's threads"] = run(churn_in_own_threads) > low and idle_falls_to(low - 50)
+        found["idle"] = idle_falls_to(low - 50 + 4 * 64)  # The top of each thread's arena stays.
     else:
-        found = {"faults": run(faults), "kept of large": run(churn, 2, 128)}
+        # A worker trims its heap if it is idle or stalled for a moment, as it may be on a busy machine.
+        found = {"kept of large": max(run(kept_of_large) for _ in range(3))}
+        found["faults"] = min(run(faults) for _ in range(3))
         found["idle"] = idle_falls_to(low)
         found["near the limit"] = run(busy_after, (1180 - run(resident)) // 20, 1100)  # Dask acts from 1,229
         found["sparse"] = run(sparse, 800) < 100

@@ -3,13 +3,9 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 
-import nbformat
-from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver.common.by import By
-from selenium.webdriver.support.wait import WebDriverWait
-from serving import PREFIX, RECTANGLES, chromium, jupyter
+from serving import PREFIX, Page, chromium, jupyter, write_notebook
 
 CELLS = [
     'import daskslurm\n\ncluster = daskslurm.Cluster(name="ocean", shutdown_on_close=False)\n'
@@ -18,46 +14,21 @@ CELLS = [
     'client.publish_dataset(naps=naps)\nprint(len(client.gather(naps)), "done")',
     'print(len(client.get_dataset("naps")), "kept")',
 ]
-kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)), metadata=kernel)
-nbformat.write(notebook, "ocean.ipynb")
+write_notebook("ocean.ipynb", CELLS)
 
 with jupyter("--LabApp.expose_app_in_browser=True") as (server, token), chromium() as browser:
-    wait = WebDriverWait(browser, 60, 0.2, [StaleElementReferenceException])
-
-    def shown(selector, words=""):
-        def look(_):
-            found = browser.find_elements(By.CSS_SELECTOR, selector)
-            return next((one for one in found if one.is_displayed() and words.lower() in one.text.lower()), None)
-
-        try:
-            return wait.until(look, f"{selector} with {words!r}")
-        except Exception:
-            browser.save_screenshot("failure.png")
-            print(Path("jupyter.log").read_text()[-1500:])
-            raise
-
-    def in_notebook(script):
-        opening = "const panel = [...jupyterapp.shell.widgets('main')].find(one => one.sessionContext);"
-        opening += "await panel.sessionContext.ready;"
-        browser.execute_async_script(f"(async () => {{ {opening} {script} }})().then(() => arguments[0]())")
-
-    def run_cell(index):
-        script = f"jupyterapp.shell.activateById(panel.id); panel.content.activeCellIndex = {index};"
-        in_notebook(
-            script + "const cell = panel.content.activeCell; cell.constructor.execute(cell, panel.sessionContext)"
-        )
+    page = Page(browser, "jupyter.log")
+    wait, shown, in_notebook, run_cell = page.wait, page.shown, page.in_notebook, page.run_cell
 
     def tasks_drawn():
         browser.switch_to.frame(shown(".jp-IFrame iframe"))
         try:
-            return wait.until(lambda _: (count := browser.execute_script(RECTANGLES)) >= 60 and count, "the tasks")
+            return page.tasks_drawn(60)
         finally:
             browser.switch_to.default_content()
 
     browser.get(f"{server}{PREFIX}lab/tree/ocean.ipynb?token={token}")
-    shown(".jp-Notebook .jp-Cell")
-    wait.until(lambda _: not browser.find_elements(By.ID, "jupyterlab-splash"))
+    page.wait_for_notebook()
     shown("[data-id=dask-dashboard-launcher]").click()
     shown("[data-command='dask:launch-cluster']").click()
     listed = shown(".dask-ClusterListingItem", "Number of Workers: 2")

@@ -14,7 +14,7 @@ from distributed import Client
 from distributed.core import connect
 from distributed.protocol import to_serialize
 
-from daskslurm.runtime import guard
+from daskslurm.comm import authentication
 
 STALL = 7  # UCXX itself allows 5 s
 
@@ -61,7 +61,7 @@ async def give_up(peer):
 
 
 def be_impatient():
-    guard.PATIENCE = 1
+    authentication.HANDSHAKE_TIMEOUT = 1
 
 
 async def outlast(peer):

@@ -53,6 +53,10 @@ class Host:
     def pid(self):
         return int((self.directory / "pid").read_text())
 
+    @property
+    def shared_memory(self):
+        return Path(f"/proc/{self.pid}/root/dev/shm")
+
     def _cgroups(self):
         listed = self.directory / "cgroups"
         return listed.read_text().split() if listed.exists() else []

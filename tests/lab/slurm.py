@@ -10,11 +10,15 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.lab.hosts import HAS_CGROUPS, Host, wait_until
 
-ACCOUNTS = {"owner": 61001, "stranger": 61002}
+# Tests that run at the same time each have an account, so that their jobs, processes and files can be told apart.
+OWNERS = ("owner", "owner2", "owner3", "owner4")
+ACCOUNTS = {"owner": 61001, "stranger": 61002, "owner2": 61003, "owner3": 61004, "owner4": 61005}
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "nft", "unshare", "nsenter", "setpriv", "ps")
 
 
@@ -23,7 +27,7 @@ def obstacle():
     if os.geteuid() != 0:
         return "the Slurm lab needs root, for its namespaces"
     if missing := [name for name in PROGRAMS if not shutil.which(name)]:
-        return f"the Slurm lab needs {', '.join(missing)}; docs/development.md lists the packages"
+        return f"the Slurm lab needs {', '.join(missing)}; CONTRIBUTING.md lists the packages"
     as_user = ["setpriv", "--reuid=61001", "--regid=61001", "--clear-groups"]
     argv = [*as_user, sys.executable, "-P", "-c", "import daskslurm"]
     if subprocess.run(argv, capture_output=True, cwd="/", timeout=60).returncode or sys.prefix.startswith("/tmp/"):
@@ -44,6 +48,23 @@ class Lab:
 
     def __getitem__(self, name):
         return Host(self.directory, name)
+
+    @classmethod
+    @contextmanager
+    def running(cls):
+        # It is not under /tmp, since each host has its own. Slurm's sockets need a short path.
+        lab = cls(tempfile.mkdtemp(prefix="daskslurm-", dir="/var/tmp"))
+        try:
+            lab.up()
+            yield lab
+        finally:
+            lab.down()
+
+    def new_directory(self):
+        """An empty directory that every host and account can read."""
+        directory = Path(tempfile.mkdtemp(dir=self.directory))
+        directory.chmod(0o755)
+        return directory
 
     def home(self, account="owner"):
         return self.directory / "home" / account

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -100,9 +101,15 @@ class User:
         left = [str(path) for path in self.state.glob("*/*/scheduler.json")]
         for node in nodes or self.lab.nodes:
             left += [f"{node.name}: {line}" for line in node.processes(self.uid).values()]
-            left += [str(path) for path in node.tmp.glob("dask*")]
-            left += node.root("ls", "/dev/shm").split()
+            left += map(str, self._own(node.tmp.glob("dask*")))
+            left += map(str, self._own(node.shared_memory.iterdir()))
         return left
+
+    def _own(self, paths):
+        for path in paths:
+            with suppress(FileNotFoundError):
+                if path.lstat().st_uid == self.uid:
+                    yield path
 
     def assert_nothing_left(self, nodes=None):
         wait_until(lambda: not self.leftovers(nodes), lambda: f"these to go: {self.leftovers(nodes)}", deadline=20)
@@ -110,10 +117,12 @@ class User:
     def leave(self):
         self.run(["scancel", f"--user={self.account}"])
         for terminal in self._started:
-            terminal.close()
+            terminal.hang_up()
         wait_until(lambda: not self.run("squeue --me -h"), "the user's jobs to end", deadline=DEADLINE)
-        for path in (path for node in self.lab.nodes for path in node.tmp.glob("dask*")):
+        for path in (path for node in self.lab.nodes for path in self._own(node.tmp.glob("dask*"))):
             shutil.rmtree(path, ignore_errors=True)
+        for path in (path for node in self.lab.nodes for path in self._own(node.shared_memory.glob("sem.*"))):
+            path.unlink(missing_ok=True)  # Dask's own workers leave these when they are cancelled.
 
 
 class Job:
@@ -122,6 +131,7 @@ class Job:
         self.directory = user.state / "lab" / job_id
         self.scheduler_file = self.directory / "scheduler.json"
         self.output = user.directory / f"slurm-{job_id}.out"
+        self._asked = 0.0
 
     @property
     def log(self):
@@ -141,6 +151,14 @@ class Job:
             "COMPLETING",
         )
 
+    def _has_ended(self):
+        """Asking Slurm takes CPU time from the job, so it is asked once a second while the job's script runs."""
+        script_runs = any(self.user.lab.directory.glob(f"hosts/*/spool/job{self.id:0>5}"))
+        if time.monotonic() - self._asked < (1 if script_runs else 0.1):
+            return False
+        self._asked = time.monotonic()
+        return self.over
+
     def record(self, name, run=1):
         return json.loads((self.directory / f"run-{run}/{name}.json").read_text())
 
@@ -148,7 +166,7 @@ class Job:
         return (self.directory / f"run-{run}/{node}.log").read_text()
 
     def expect(self, text, deadline=DEADLINE):
-        wait_until(lambda: text in self.log or self.over, lambda: f"{text!r} in:\n{self.log}", deadline, pause=0.1)
+        wait_until(lambda: text in self.log or self._has_ended(), lambda: f"{text!r} in:\n{self.log}", deadline)
         assert text in self.log, self.log
         return self
 
@@ -157,7 +175,7 @@ class Job:
 
     def wait(self, status=0, deadline=DEADLINE):
         """Returns the job log."""
-        wait_until(lambda: self.over, lambda: f"job {self.id} to end:\n{self.log}", deadline, pause=0.1)
+        wait_until(self._has_ended, lambda: f"job {self.id} to end:\n{self.log}", deadline)
         assert status is None or self.field("ExitCode") == f"{status}:0", f"{self.field('ExitCode')}\n{self.log}"
         return self.log
 
@@ -189,6 +207,8 @@ class Terminal:
         assert self.process.returncode == status, self.shown
         return self.shown
 
-    def close(self):
-        os.close(self._near)  # a hang-up, for whatever still runs
+    def hang_up(self):
+        if self._near is not None:
+            os.close(self._near)
+        self._near = None
         self.process.wait(DEADLINE)

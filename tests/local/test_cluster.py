@@ -7,17 +7,19 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 from distributed import Client, Security
 
 import daskslurm
+from daskslurm.client import watch
+from daskslurm.comm import authentication
 from daskslurm.rundir import names
 from daskslurm.rundir.paths import JobDirectory
 from daskslurm.rundir.records import Claim, Outcome, Ready
-from daskslurm.runtime import guard, watch
 from tests.lab.hosts import wait_until
-from tests.local.program import run
+from tests.local.program import PROGRAM, run
 
 pytestmark = pytest.mark.usefixtures("home")
 SMALL = {"local": True, "device": "cpu", "workers_per_node": 1}
@@ -107,7 +109,7 @@ def test_an_earlier_run_at_the_same_address_does_not_end_a_client(home):
     runs = [JobDirectory.of("lab", job).new_run() for job in ("1", "2")]
     with daskslurm.Cluster(**SMALL) as cluster:
         address = cluster.scheduler_address.replace("127.0.0.1", "localhost")  # of which there is no record yet
-        guard.tunnels[address.partition("://")[2]] = cluster.scheduler_address.partition("://")[2]
+        authentication.tunnels[address.partition("://")[2]] = cluster.scheduler_address.partition("://")[2]
         ready = Ready(address, "id", "file", "n1", 1, "T", "tcp", 1)
         runs[0].write(ready)
         runs[0].write(Outcome(0, "stopped"))
@@ -117,6 +119,18 @@ def test_an_earlier_run_at_the_same_address_does_not_end_a_client(home):
             assert client.status == "running" and not watching.run
             runs[1].write(ready)
             wait_until(lambda: watching.run == runs[1], "the new run to be found")
+
+
+def test_connect_suggests_a_tunnel_only_if_the_scheduler_is_out_of_reach(monkeypatch):
+    with daskslurm.Cluster(**SMALL) as cluster, socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(daskslurm.DaskSlurmError) as unreachable:
+            daskslurm.connect(cluster.job_id, timeout=2, via=f"127.0.0.1:{unused.getsockname()[1]}")
+        with monkeypatch.context() as patch, pytest.raises(daskslurm.DaskSlurmError) as refused:
+            patch.setattr(authentication, "owner_key", lambda: bytes(32))
+            daskslurm.connect(cluster.job_id, timeout=2)
+    assert "ssh -L" in unreachable.value.fix
+    assert "Connect as the account" in refused.value.cause and not refused.value.fix
 
 
 def test_a_failure_raises_its_cause_and_frees_the_name():
@@ -147,6 +161,8 @@ def test_old_names_are_pruned(home):
         ({"allocation": "mine"}, 'use "current"'),
         ({"allocation": 7, "nodes": 2}, "nodes would have no effect"),
         ({"allocation": 7, "local": True}, "both"),
+        ({"local": True, "Mem-Per-CPU": "2G"}, "mem_per_cpu would have no effect"),
+        ({"mem-per-cpu": "2G", "mem_per_cpu": "1G"}, "are the same option"),
         ({"shutdown_on_close": "perhaps"}, "true or false"),
         ({"asynchronous": True}, "running event loop"),
     ],
@@ -155,3 +171,71 @@ def test_bad_keywords(home, options, cause):
     with pytest.raises(daskslurm.DaskSlurmError, match=cause) as error:
         daskslurm.Cluster(**options)
     assert error.value.status == 2 and not list(home.iterdir())
+
+
+HOLDER = """
+import daskslurm, sys
+cluster = daskslurm.Cluster(name="x", local=True, device="cpu", workers_per_node=1)
+print(cluster.job_id, flush=True)
+sys.stdin.readline()
+print(cluster.get_client().submit(abs, -7).result())
+"""
+
+
+CLIENT = "import daskslurm, distributed, sys; c = {}; print(flush=True); input(); print(c.submit(abs, -7).result())"
+
+
+@pytest.mark.parametrize(
+    ("second", "killed"),
+    [
+        ([sys.executable, "-c", HOLDER], False),
+        ([sys.executable, "-c", CLIENT.format("daskslurm.connect('x')")], True),
+        ([PROGRAM, "run", "x", "--", sys.executable, "-c", CLIENT.format("distributed.Client()")], False),
+    ],
+    ids=["Cluster", "connect", "run"],
+)
+def test_a_shared_cluster_ends_with_its_last_holder(second, killed):
+    def start(argv):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        holder = stack.enter_context(subprocess.Popen(argv, text=True, **pipes))
+        stack.callback(holder.kill)
+        assert holder.stdout.readline(), holder.stderr.read()
+        return holder
+
+    with ExitStack() as stack:
+        first, second = start([sys.executable, "-c", HOLDER]), start(second)
+        if killed:
+            first.kill()
+            time.sleep(2)
+            assert state("x") == "running"
+            second.kill()
+        else:
+            assert "so it goes on" in first.communicate("\n", timeout=60)[1]
+            assert second.communicate("\n", timeout=60)[0] == "7\n"
+    wait_until(lambda: state("x") == "ended", "the cluster to end")
+    assert "its owner and its last user have closed it" in run("status", "x").stdout
+
+
+def test_compute_raises_once_the_cluster_has_ended_under_its_client():
+    code = """
+import dask, daskslurm, distributed, os, pytest, subprocess, time
+here = dask.delayed(os.getpid, pure=False)
+client = daskslurm.Cluster(local=True, device="cpu", workers_per_node=1).get_client()
+subprocess.run(["daskslurm", "down"], check=True)
+while client.status != "closed":
+    time.sleep(0.01)
+for call in (here().compute, here().persist):
+    with pytest.raises(daskslurm.DaskSlurmError, match="has ended"):
+        call()
+client.close()
+assert here().compute(scheduler="threads") == os.getpid()
+with dask.config.set(scheduler="sync"):
+    assert here().compute() == os.getpid()
+with pytest.raises(daskslurm.DaskSlurmError):
+    here().compute()
+with daskslurm.Cluster(local=True, device="cpu", workers_per_node=1) as cluster, cluster.get_client():
+    assert here().compute() != os.getpid()
+assert here().compute() == os.getpid()
+"""
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=180, env=os.environ | {"PATH": path})

@@ -68,7 +68,7 @@ def look():
     import numpy, psutil
     before = psutil.Process().num_threads()
     numpy.ones((500, 500)) @ numpy.ones((500, 500))
-    warm = "pandas" in sys.modules and sys.modules["heavy"].IMPORTED_IN == os.getppid()
+    warm = "pandas" in sys.modules and sys.modules["heavy"].IMPORTED_IN == os.getpid()
     return [warm, psutil.Process().num_threads() - before]
 print("FOUND", json.dumps(distributed.Client().submit(look).result()))
 """
@@ -155,7 +155,7 @@ def test_any_keyword_of_dasks_is_taken_and_a_misspelt_one_is_bad_usage():
     ],
 )
 def test_a_private_name_that_is_gone_is_never_silent(tmp_path, monkeypatch, removal, status, message):
-    in_the_server = "'daskslurm.runtime.server' in __import__('sys').orig_argv"
+    in_the_server = "'daskslurm.forkserver.server' in __import__('sys').orig_argv"
     imports = "import multiprocessing.popen_forkserver, distributed.comm.tcp"
     (tmp_path / "sitecustomize.py").write_text(f"if {in_the_server}: {imports}; {removal}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -1,33 +1,18 @@
 """`ib` on real RDMA devices. The guests are emulated, and one cluster takes minutes, so each job checks much."""
 
-import os
 import re
 import shlex
 import shutil
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from tests.lab import driver
-from tests.lab.guests import UCX_VARIABLE, Guests
+from tests.lab.guests import Guests
 from tests.lab.hosts import wait_until
 from tests.lab.user import PROJECT, found
+from tests.rdma.owner import as_owner, sent_packets
 
 pytestmark = pytest.mark.rdma
-# Small queues, long time-outs and little periodic work, for machines a hundred times slower than real ones.
-SLOW_MACHINE = {
-    **{f"UCX_{kind}_VERBS_RX_QUEUE_LEN": "256" for kind in ("RC", "UD")},
-    **{f"UCX_{kind}_VERBS_TX_BUFS_GROW": "64" for kind in ("RC", "UD")},
-    "DASK_DASKSLURM__NODE_TIMEOUT": "120s",
-    "DASK_DASKSLURM__START_TIMEOUT": "8m",
-    "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "120s",
-    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
-    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
-    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
-    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "5s",
-}
 LOSE_PACKETS = """
 nft add table inet lossy
 nft add chain inet lossy in '{ type filter hook input priority 0; }'
@@ -37,25 +22,17 @@ nft add rule inet lossy in udp dport 4791 numgen inc mod 10 == 0 drop
 
 @pytest.fixture(scope="module")
 def guests():
-    with tempfile.TemporaryDirectory(prefix="daskslurm-", dir="/var/tmp") as directory:
-        os.chmod(directory, 0o755)
-        guests = Guests(directory)
-        try:
-            guests.up()
-            shutil.copy(PROJECT / "sbatch/ib.sh", guests.shared)
-            for job in ("transfer.py", "frames.py", "move_frames.py"):
-                shutil.copy(PROJECT / "tests/jobs" / job, guests.shared)
-            yield guests
-        finally:
-            guests.down()
+    with Guests.running() as guests:
+        for name in ("sbatch", "examples"):
+            shutil.copytree(PROJECT / name, guests.shared / name)
+        for job in ("transfer.py", "frames.py", "move_frames.py"):
+            shutil.copy(PROJECT / "tests/jobs" / job, guests.shared)
+        yield guests
 
 
-def submit(guests, arguments, ucx=True, **variables):
-    path = [str(Path(sys.executable).parent), *[f"{os.environ[UCX_VARIABLE]}/bin"] * ucx, "/usr/bin", "/bin"]
-    environ = SLOW_MACHINE | variables | {"PATH": ":".join(path), "HOME": "/shared", "SLURM_CONF": "/shared/slurm.conf"}
-    become = ["setpriv", "--reuid=61001", "--regid=61001", "--clear-groups", "env", "-i"]
-    argv = [*become, *(f"{name}={value}" for name, value in environ.items()), "sbatch", "--parsable"]
-    return guests.shared / f"slurm-{guests.root('n1', f'{shlex.join(argv)} {arguments}').strip()}.out"
+def submit(guests, arguments, **options):
+    job = guests.root("n1", as_owner(guests, f"sbatch --parsable {arguments}", **options)).strip()
+    return guests.shared / f"slurm-{job}.out"
 
 
 def await_text(log, pattern):
@@ -63,7 +40,7 @@ def await_text(log, pattern):
         return log.read_text() if log.exists() else ""
 
     wait_until(
-        lambda: re.search(rf"{pattern}|\(exit \d+\)", content()), lambda: f"{pattern} in:\n{content()}", 600, 0.5
+        lambda: re.search(rf"{pattern}|\(exit \d+\)", content()), lambda: f"{pattern} in:\n{content()}", 900, 0.5
     )
     return content()
 
@@ -75,15 +52,22 @@ def finish(guests, log):
     return log.read_text()
 
 
-def sent_packets(guests):
-    return int(guests.root("n1", "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"))
+def test_the_main_job_merges_over_rdma(guests):
+    before = {node: sent_packets(guests, node) for node in ("n1", "n2")}
+    log = finish(guests, submit(guests, "sbatch/ib.sh python examples/merge.py"))
+    assert "2 workers on 2 nodes, UCX rc_verbs on rxe0:1" in log and "merged 4,000,000 rows on 2 workers" in log
+    assert "the result is correct" in log and "(exit 0)" in log and "restarting" not in log
+    # The two frames hold 128 MB, and about a quarter of that leaves each node. A packet carries at most 4,096 bytes.
+    assert all(sent_packets(guests, node) - count > 20_000_000 / 4096 for node, count in before.items())
 
 
+@pytest.mark.long
 def test_the_wheels_ucx_is_refused(guests):
-    log = finish(guests, submit(guests, "ib.sh true", ucx=False))
+    log = finish(guests, submit(guests, "sbatch/ib.sh true", ucx=False))
     assert "failed on n[1-2] while checking nodes (exit 69)" in log and "PyPI is built without verbs" in log
 
 
+@pytest.mark.long
 def test_a_low_memlock_limit_is_refused(guests):
     log = finish(guests, submit(guests, "-N2 --wrap 'srun prlimit --memlock=67108864 daskslurm up --mode ib -- true'"))
     assert "(exit 69)" in log and "the memlock limit is 64 MiB" in log and "LimitMEMLOCK" in log
@@ -95,7 +79,7 @@ def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guest
     # Its own retries may outlast the minute, and by then it has lost enough.
     lossy = "until [ -e lossy ]; do sleep 1; done; timeout 60 ibv_rc_pingpong -g 1 -s 65536 -n 5 n2 >/dev/null"
     lossy += " || [ $? = 124 ]"
-    path = submit(guests, shlex.join(["ib.sh", "python", "transfer.py", "sh", "-c", lossy]))
+    path = submit(guests, shlex.join(["sbatch/ib.sh", "python", "transfer.py", "sh", "-c", lossy]))
     assert "FOUND" in await_text(path, "FOUND")
     server = "timeout 100 ibv_rc_pingpong -g 1 -s 65536 -n 5 >/dev/null 2>&1 &"
     guests.root("n2", f"{LOSE_PACKETS}\n{server}\nuntil ss -ltn | grep -q :18515; do sleep 0.5; done; touch lossy")
@@ -112,7 +96,9 @@ def test_rdma_is_proven_and_carries_the_data_and_lost_packets_are_reported(guest
 def test_the_main_job_on_its_defaults_moves_gpu_memory_with_pools_on(guests):
     stand_in = driver.build(guests.directory / "driver")
     before = sent_packets(guests)
-    log = finish(guests, submit(guests, "-N2 --gpus-per-node=2 ib.sh python move_frames.py 20000000", **stand_in))
+    log = finish(
+        guests, submit(guests, "-N2 --gpus-per-node=2 sbatch/ib.sh python move_frames.py 20000000", **stand_in)
+    )
     assert "4 workers on 2 nodes, UCX rc_verbs on rxe0:1, 4 distinct GPUs, GPU memory moved intact" in log
     moved = found(log)
     assert moved["to the last worker"] == moved["to the second worker"] == "device"
@@ -124,7 +110,7 @@ def test_the_main_job_on_its_defaults_moves_gpu_memory_with_pools_on(guests):
 
 @pytest.mark.long
 def test_a_connection_without_an_rdma_lane_is_refused(guests):
-    log = finish(guests, submit(guests, "ib.sh true", UCX_TLS="tcp"))
+    log = finish(guests, submit(guests, "sbatch/ib.sh true", UCX_TLS="tcp"))
     assert "warning: n[1-2]: UCX_TLS=tcp rules out RDMA" in log and "ready in" not in log
     assert "failed on n[1-2] while proving connections (exit 69)" in log, log
     assert "by tcp on eth0, with no RDMA lane" in log

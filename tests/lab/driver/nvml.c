@@ -6,6 +6,7 @@
  *   STANDIN_MIG        if set, a whole GPU refuses to give its memory, as a MIG parent does to ordinary users
  *   STANDIN_UNIFIED    if set, no GPU has a memory size, as on GB10
  *   STANDIN_COUNT_USE  if set, the memory in use is counted; else it is given as 0
+ *   STANDIN_USE        the percentage of the time in which a GPU is in use (25)
  *   STANDIN_LOST       HOST:INDEX, a GPU that has fallen off the bus
  * GPU i has the UUID GPU-00000000-0000-0000-0000-00000000000i, and one MIG slice of 2 GiB named MIG-<same>.
  */
@@ -96,7 +97,7 @@ int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
 }
 
 int nvmlDeviceGetUtilizationRates(Handle handle, unsigned rates[2]) {
-    rates[0] = 25;
+    rates[0] = getenv("STANDIN_USE") ? atoi(getenv("STANDIN_USE")) : 25;
     rates[1] = 0;
     return SUCCESS;
 }

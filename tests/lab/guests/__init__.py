@@ -9,7 +9,11 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 from tests.lab.hosts import wait_until
 
@@ -20,7 +24,7 @@ UCX_VARIABLE = "DASKSLURM_TEST_UCX"
 
 def obstacle():
     if missing := [name for name in PROGRAMS if not shutil.which(name)]:
-        return f"the Soft-RoCE guests need {', '.join(missing)}; docs/development.md lists the packages"
+        return f"the Soft-RoCE guests need {', '.join(missing)}; CONTRIBUTING.md lists the packages"
     if not Path(os.environ.get(UCX_VARIABLE, "/nowhere"), "bin/ucx_info").exists():
         return f"set {UCX_VARIABLE} to the prefix of a UCX with verbs"
     return None
@@ -31,6 +35,8 @@ def _output(*argv, **options):
 
 
 class Guests:
+    home = "/shared"
+
     def __init__(self, directory):
         self.directory = Path(directory)
         self.shared = self.directory / "shared"
@@ -58,13 +64,32 @@ class Guests:
         (self.directory / "initrd.cpio").write_bytes(archive)
         return kernel / f"boot/vmlinuz-{version}"
 
-    def up(self):
-        image = self._unpack_kernel()
+    @classmethod
+    @contextmanager
+    def running(cls):
+        with tempfile.TemporaryDirectory(prefix="daskslurm-", dir="/var/tmp") as directory:
+            os.chmod(directory, 0o755)
+            guests = cls(directory)
+            try:
+                guests.up()
+                yield guests
+            finally:
+                guests.down()
+
+    def _prepare(self):
         self.shared.mkdir()
         self.shared.chmod(0o1777)
         for name in ("boot.sh", "slurm.conf"):
             shutil.copy(HERE / name, self.shared)
+        (self.shared / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (self.shared / "munge.key").write_bytes(os.urandom(128))
+
+    def _devices(self, number):
+        return []
+
+    def up(self):
+        image = self._unpack_kernel()
+        self._prepare()
         for number in (1, 2):
             self._boot(number, image)
         wait_until(lambda: len(list(self.shared.glob("up-n?"))) == 2, self._consoles, deadline=240)
@@ -84,6 +109,7 @@ class Guests:
             *("-device", f"virtio-net-pci,netdev=wire,mac=52:54:00:00:00:0{number},romfile="),
             *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
             *("-virtfs", "local,path=shared,mount_tag=shared,security_model=none"),
+            *self._devices(number),
         ]
         self._machines.append(subprocess.Popen(argv, cwd=self.directory, stdin=subprocess.DEVNULL))
         orders = self.directory / f"orders-{number}"
@@ -107,3 +133,37 @@ class Guests:
         for machine in self._machines:
             machine.kill()
             machine.wait(30)
+
+
+class CentreGuests(Guests):
+    """Guests with Slurm on version 2 cgroups, and with the owner's home on NFS, which n1 serves and both mount."""
+
+    home = "/nfs/owner"
+    home_on_server = "/export/owner"  # Reading here, on n1, refreshes neither client's cache.
+    SLURM: ClassVar = {
+        "proctrack/linuxproc": "proctrack/cgroup",
+        "task/none": "task/cgroup",
+        "CR_CPU": "CR_CPU_Memory\nDefMemPerNode=2400",
+    }
+
+    def _prepare(self):
+        super()._prepare()
+        for name in ("centre.sh", "cgroup.conf"):
+            shutil.copy(HERE / name, self.shared)
+        conf = (HERE / "slurm.conf").read_text()
+        for old, new in self.SLURM.items():
+            conf = conf.replace(old, new)
+        (self.shared / "slurm.conf").write_text(conf)
+        (self.shared / "python").symlink_to(sys.prefix)
+        # The server's programs are only unpacked, so the host gains no service.
+        server = self.directory / "nfs"
+        server.mkdir()
+        _output("apt-get", "-qq", "download", "nfs-kernel-server", "libwrap0", cwd=server, stderr=subprocess.STDOUT)
+        for package in list(server.glob("*.deb")):
+            _output("dpkg", "-x", package, server)
+        with open(self.directory / "disk", "wb") as disk:
+            disk.truncate(4 * 2**30)
+
+    def _devices(self, number):
+        python = f"local,path={sys.prefix},mount_tag=python,security_model=none,readonly=on"
+        return ["-virtfs", python, *["-drive", "file=disk,format=raw,if=virtio,cache=unsafe"] * (number == 1)]

@@ -30,8 +30,11 @@ install -m 600 /shared/munge.key /run/munge/key
 munged --force --key-file=/run/munge/key --log-file=/run/munge/log --seed-file=/run/munge/seed
 for index in 0 1; do mknod -m 666 "/dev/nvidia$index" c 195 "$index"; done
 echo 'Name=gpu File=/dev/nvidia[0-1]' >/shared/gres.conf
-echo CgroupPlugin=cgroup/v1 >/shared/cgroup.conf
+if [ -e /shared/centre.sh ]; then bash /shared/centre.sh; fi
 if [ "$NUMBER" = 1 ]; then slurmctld; else until [ -e /shared/up-n1 ]; do sleep 0.5; done; fi
+# UCXX's idle thread wakes every millisecond, which would take most of an emulated CPU. Jobs inherit this slack.
+echo 20000000 >/proc/self/timerslack_ns
+echo 1 >/proc/sys/kernel/sched_autogroup_enabled # The command then gets as much of the CPU as all of Dask.
 prlimit --memlock=unlimited slurmd # jobs inherit this limit
 
 cd /shared

@@ -1,1 +1,0 @@
-"""Batch jobs: the script that runs `up`, and the further jobs that a cluster submits."""

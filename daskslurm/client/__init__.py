@@ -1,0 +1,1 @@
+"""What a user's process runs: `Cluster`, `connect` and `ending`."""

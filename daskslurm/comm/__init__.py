@@ -1,0 +1,1 @@
+"""These backends add our handshake to Dask's TCP and UCX connections."""

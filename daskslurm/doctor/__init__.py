@@ -1,0 +1,1 @@
+"""Work out and lay out what `daskslurm doctor` reports about the nodes."""

@@ -1,0 +1,1 @@
+"""All of scaling's decisions: which jobs to submit, admit, drain and cancel."""
