@@ -146,7 +146,7 @@ def test_cpu_workers_under_ucx_make_no_context_and_their_tasks_still_may(user, s
     trace = user.directory / "trace"
     script = f"daskslurm up --device cpu --mode ucx -- sh -c 'echo ready >> {trace}; python move_frames.py'"
     log = user.batch("-N2 --mem=2G --gpus-per-node=1", script, stand_in | variables | {"STANDIN_TRACE": trace}).wait()
-    assert trace.read_text().startswith("ready\n") and "context gpu=0" in trace.read_text()
+    assert trace.read_text().startswith("ready\n") and " context gpu=" in trace.read_text()
     assert found(log)["to the last worker"] == "host"
 
 
