@@ -1,10 +1,8 @@
 """A Dask cluster manager whose scheduler lives in a Slurm job."""
 
 import asyncio
-import html
 import math
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping
@@ -13,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from dask.utils import parse_timedelta
-from distributed import Client, exceptions
+from distributed import Client
 from distributed.core import Status
 from distributed.deploy.cluster import Cluster as DaskCluster
 from distributed.security import Security
@@ -21,27 +19,24 @@ from distributed.utils import Log, Logs, NoOpAwaitable
 from tornado.ioloop import IOLoop
 
 from daskslurm import text
-from daskslurm.client import dashboard, jobqueue_config, watch
+from daskslurm.client import dashboard, display, jobqueue_config, watch, worker_wait
 from daskslurm.client.acquire import AcquiredCluster, ClusterRequest, find_only
 from daskslurm.client.lease import Lease
-from daskslurm.client.linked_client import with_link
 from daskslurm.client.options import ClusterOptions, describe_options
 from daskslurm.client.scaling import Adaptive, adaptive_size, fixed_size
-from daskslurm.client.worker_list import LinkedInfo, WorkerList
+from daskslurm.client.worker_list import WorkerList
 from daskslurm.errors import DaskSlurmError, UsageError
-from daskslurm.jobs import control, lookup, scaling, submission, waiting
+from daskslurm.jobs import control, scaling, submission
 from daskslurm.process.background import in_thread
-from daskslurm.protocol.hellos import ListJobs
 from daskslurm.report.progress_line import ProgressLine
 from daskslurm.rundir import log_format
 from daskslurm.rundir.paths import RunDirectory
-from daskslurm.rundir.records import Notice, Outcome, Progress, Ready, Size
+from daskslurm.rundir.records import Notice, Outcome, Ready, Size
 from daskslurm.settings import kinds
 from daskslurm.slurm import job as slurm_job
 
 T = TypeVar("T")
 _FIRST_ANSWER = 5.0
-_ASK_HEAD_EVERY = 2.0
 _NOT_CONNECTED = "<Not Connected>"
 
 
@@ -249,7 +244,7 @@ class Cluster(DaskCluster):
     def scheduler_info(self) -> dict[str, Any]:
         if not (self._worker_list and (known := self._worker_list.info) and self.status is Status.running):
             return {"workers": {}}
-        info = LinkedInfo(known)
+        info = display.LinkedInfo(known)
         info.link = lambda: self.dashboard_link
         return info
 
@@ -308,51 +303,26 @@ class Cluster(DaskCluster):
         if not isinstance(n_workers, int) or n_workers < 1:
             raise ValueError(f"n_workers must be a whole number, 1 or more, and not {n_workers!r}")
 
+        run, workers = self._run, self._worker_list
+        if not (run and workers):
+            raise UsageError("the cluster has not started", "await it first")
         seconds, cancelled = parse_timedelta(timeout) if timeout else None, threading.Event()
 
-        async def wait() -> None:
+        def wait() -> None:
+            if not seconds:
+                worker_wait.warn_if_no_room(run, n_workers)
+            worker_wait.until_running(self, run, workers, n_workers, seconds or self._queue_timeout, cancelled)
+
+        async def wait_in_thread() -> None:
             try:
-                await in_thread(lambda: self._wait_for(n_workers, seconds, cancelled))
+                await in_thread(wait)
             finally:
                 cancelled.set()
 
         # A client's wait_for_workers is this one, and an asynchronous client's must not block its loop.
         if self.asynchronous or any(client.asynchronous for client in self._clients()):
-            return wait()
-        return self._wait_for(n_workers, seconds, cancelled)
-
-    def _wait_for(self, wanted: int, timeout: float | None, cancelled: threading.Event) -> None:
-        if not (self._run and self._worker_list):
-            raise UsageError("the cluster has not started", "await it first")
-        planned = (self._run.read(Progress) or Progress("")).expected_workers
-        ask_at = time.monotonic() + _ASK_HEAD_EVERY
-        if wanted > planned and not timeout and not self._has_groups():
-            cause = f"waiting for {wanted} workers, but job {self.job_id} has room for {planned}"
-            warnings.warn(f"{cause}; unless you start others yourself, none will come", stacklevel=3)
-        began, deadline = time.monotonic(), timeout or self._queue_timeout
-        while self.status is Status.running:
-            running = sum(one["status"] == "running" for one in self.scheduler_info["workers"].values())
-            if running >= wanted and self._worker_list.asked_at > began:
-                return
-            if self._worker_list.lacks_certificate and self._worker_list.asked_at > began:
-                fix = "name it in your Dask config, or first make a Client(cluster, security=...)"
-                raise UsageError("the cluster uses TLS, and this process has no certificate", fix)
-            if time.monotonic() > began + deadline:
-                if running >= wanted:
-                    return
-                raise _too_few_workers(running, wanted, deadline)
-            if time.monotonic() > ask_at and running < wanted:
-                if answer := control.ask(self._run, ListJobs):
-                    scaling.raise_if_paused(answer)
-                ask_at = time.monotonic() + _ASK_HEAD_EVERY
-            self._worker_list.refresh_soon()
-            if cancelled.wait(0.1):
-                return
-        current = lookup.find(self._run.job.full_id)
-        raise DaskSlurmError("the cluster is closed", "make a new one") if current.live else waiting.why_gone(current)
-
-    def _has_groups(self) -> bool:
-        return bool(self._run and (answer := control.ask(self._run, ListJobs)) and answer.groups)
+            return wait_in_thread()
+        return wait()
 
     def scale(self, n: int | None = None, *, nodes: int | None = None, group: str | None = None, **others: Any) -> Any:
         """Ask for a fixed size, and return at once. The first job counts towards it, and always stays.
@@ -557,12 +527,7 @@ class Cluster(DaskCluster):
     # Display
 
     def _size(self) -> str:
-        if (status := self.status) is not Status.running:
-            return "closed" if status is Status.closing else status.name
-        if not (self._worker_list and self._worker_list.info):
-            return "its scheduler does not answer"
-        workers = self.scheduler_info["workers"].values()
-        return f"{text.count(len(workers), 'worker')} on {text.count(len({one['host'] for one in workers}), 'node')}"
+        return display.size(self.status, self._worker_list.info if self._worker_list else None)
 
     def __repr__(self) -> str:
         facts = [self.job_id and f"job {self.job_id}", self._size(), self._ready.transport if self._ready else ""]
@@ -570,17 +535,10 @@ class Cluster(DaskCluster):
         return f"<daskslurm.{type(self).__name__}{named}: {', '.join(filter(None, facts))}>"
 
     def _repr_html_(self, cluster_status: str | None = None) -> str:
-        rows = [
-            {"Job": self.job_id, "Size": self._size()},
-            {
-                "Transport": self._ready.transport if self._ready else "",
-                "Scheduler file": text.path(self.scheduler_file),
-            },
-        ]
-        cell = '<td style="text-align: left; overflow-wrap: anywhere;"><strong>{}:</strong> {}</td>'
-        cells = ("".join(cell.format(name, html.escape(value)) for name, value in row.items()) for row in rows)
-        page = super()._repr_html_("".join(f"<tr>{line}</tr>" for line in cells) + (cluster_status or ""))
-        return with_link(page, self.dashboard_link)
+        transport = self._ready.transport if self._ready else ""
+        rows = display.table_row({"Job": self.job_id, "Size": self._size()})
+        rows += display.table_row({"Transport": transport, "Scheduler file": text.path(self.scheduler_file)})
+        return display.with_link(super()._repr_html_(rows + (cluster_status or "")), self.dashboard_link)
 
     def _stop_widget(self) -> None:
         for updates in self.periodic_callbacks.values():
@@ -599,12 +557,6 @@ class Cluster(DaskCluster):
 
 
 describe_options(Cluster)
-
-
-def _too_few_workers(running: int, wanted: int, timeout: float) -> TimeoutError:
-    if hasattr(exceptions, "WorkerStartTimeoutError"):  # Older Dasks raise a plain TimeoutError.
-        return exceptions.WorkerStartTimeoutError(running, wanted, timeout)
-    return TimeoutError(f"Only {running}/{wanted} workers arrived after {timeout}")
 
 
 def running_loop() -> IOLoop:

@@ -1,8 +1,6 @@
 """A client whose dashboard link lets its owner in, and whose start has a deadline."""
 
 import asyncio
-import html
-import re
 import socket
 import warnings
 import weakref
@@ -12,14 +10,8 @@ from typing import Any
 from distributed import Client
 
 from daskslurm import compat
+from daskslurm.client.display import with_link
 from daskslurm.compat import Feature
-
-
-def with_link(page: str, link: str) -> str:
-    """Put `link` in Dask's HTML in place of its own, which would be refused. Drop the links to workers' pages."""
-    page = re.sub(r'<strong>Dashboard: </strong> <a href="None".*?</a>', "", page)
-    anchor = f'<a href="{html.escape(link)}" target="_blank" style="overflow-wrap: anywhere;">{html.escape(link)}</a>'
-    return re.sub(r"(?<=<strong>Dashboard:</strong> )<a .*?</a>", lambda _: anchor, page)
 
 
 class LinkedClient(Client):

@@ -3,28 +3,18 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from distributed.core import rpc
-from distributed.objects import SchedulerInfo
 from distributed.security import Security
 from distributed.utils import LoopRunner
 from tornado.ioloop import IOLoop
 
-from daskslurm.client.linked_client import with_link
 from daskslurm.client.watch import Watch
 
 _TIMEOUT = 30.0
 _WORKERS_A_SECOND = 200  # A large scheduler is asked less often.
-
-
-class LinkedInfo(SchedulerInfo):
-    link: Callable[[], str]
-
-    def _repr_html_(self) -> str:
-        return with_link(super()._repr_html_(), self.link())
 
 
 class WorkerList:
