@@ -43,7 +43,8 @@ def notes(node: NodeFacts, settings: Settings) -> Iterator[str]:
 def _way_to_one_thread(workers: Sequence[WorkerShape], settings: Settings) -> str | None:
     """Return how to get one thread a worker. It is None if they have one, or if --threads-per-worker gave more."""
     if "nthreads" in settings.worker_option and workers:
-        fix = "make processes equal to cores" if settings.is_jobqueue else "leave out --worker-option nthreads"
+        in_jobqueue = "make processes equal to cores, and leave --nthreads out of worker_extra_args"
+        fix = in_jobqueue if settings.is_jobqueue else "leave out --worker-option nthreads"
         return fix if settings.worker_option["nthreads"] != 1 else None
     if not settings.threads_per_worker and any(worker.threads > 1 for worker in workers):
         return "leave out --workers-per-node"
