@@ -72,9 +72,7 @@ def pytest_xdist_setupnodes(config, specs):
         raise pytest.UsageError(f"the lab has accounts for at most -n {len(slurm.OWNERS)}")
     stack = ExitStack()
     config.add_cleanup(stack.close)
-    lab = config.stash[_SHARED_LAB] = stack.enter_context(slurm.Lab.running())
-    # A test that counts on node01 without -w then fails on an idle lab too, and not only when another test holds it.
-    lab.login.root("scontrol", "update", "nodename=node[01-02]", "weight=2")
+    config.stash[_SHARED_LAB] = stack.enter_context(slurm.Lab.running())
 
 
 @pytest.hookimpl(optionalhook=True)

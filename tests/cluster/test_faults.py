@@ -325,7 +325,6 @@ def test_the_end_of_a_workers_lifetime_is_no_death(user):
     [
         ("raise ValueError('bad preload')", "ValueError: bad preload"),
         ("__import__('os').abort()", "was killed by SIGABRT while it started"),
-        ("__import__('threading').Timer(1, __import__('os')._exit, [0]).start()", "died 6 times"),
     ],
 )
 @pytest.mark.concurrent
@@ -333,6 +332,26 @@ def test_workers_die_over_and_over(user, setup, cause):
     user.write("bad.py", f"def dask_setup(worker): {setup}")
     log = user.up("-N2", "--worker-option preload=bad.py -- sleep 100").wait(70)
     assert_report(log, "node", cause)
+    user.assert_nothing_left()
+
+
+DIES_ONCE_RUNNING = """
+import os, threading, time
+def dask_setup(worker):
+    def die():
+        while not (worker.status.name == "running" and os.path.exists("ready")):
+            time.sleep(0.05)
+        time.sleep(1)  # Its nanny must hear that it has started.
+        os._exit(0)
+    threading.Thread(target=die, daemon=True).start()
+"""
+
+
+@pytest.mark.concurrent
+def test_workers_that_have_started_die_over_and_over(user):
+    user.write("bad.py", DIES_ONCE_RUNNING)
+    log = user.up("-N2", "--worker-option preload=bad.py -- sh -c 'touch ready; sleep 100'").wait(70)
+    assert_report(log, "node", "died 6 times")
     user.assert_nothing_left()
 
 

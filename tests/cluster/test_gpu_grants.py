@@ -38,7 +38,7 @@ def test_gpus_in_view_that_slurm_has_not_granted_are_left_alone(user, stand_in):
 @pytest.mark.concurrent
 def test_gpus_that_slurm_counts_and_does_not_name(user, stand_in, granted, warned):
     unnamed = "env -u CUDA_VISIBLE_DEVICES -u ROCR_VISIBLE_DEVICES -u GPU_DEVICE_ORDINAL"
-    log = user.run(f"srun -c2 --gpus={granted} {unnamed} daskslurm up --device gpu-plain --dry-run", env=stand_in)
+    log = user.run(f"srun -N1 -c2 --gpus={granted} {unnamed} daskslurm up --device gpu-plain --dry-run", env=stand_in)
     assert f"{granted} plain GPU worker" in log and ("does not say which GPUs are the job's" in log) == warned
 
 

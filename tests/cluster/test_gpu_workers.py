@@ -46,7 +46,7 @@ def test_each_worker_is_near_its_own_gpu_and_each_role_has_its_ucx_config(user, 
 def test_gpus_named_by_uuid_and_mig_slices(user, stand_in):
     visible = f"GPU-{UUID}1,MIG-{UUID}0"
     script = f"srun env CUDA_VISIBLE_DEVICES={visible} daskslurm up -- python describe.py '$CUDA_VISIBLE_DEVICES'"
-    log = user.batch("-w node01 -c2 --gpus=2", script, stand_in).wait()
+    log = user.batch("-N1 -w node01 -c2 --gpus=2", script, stand_in).wait()
     whole, slice_ = (found(log)["workers"][f"node01-{index}"] for index in (0, 1))
     assert whole["$CUDA_VISIBLE_DEVICES"].startswith("GPU-") and whole["device_limit"] == int(0.8 * 16 * GIB)
     assert slice_["$CUDA_VISIBLE_DEVICES"].startswith("MIG-") and slice_["device_limit"] == int(0.8 * 2 * GIB)
@@ -85,14 +85,14 @@ def test_two_workers_on_one_gpu_are_caught(user, stand_in):
     user.write(
         "grab.py", "import ctypes, os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\nctypes.CDLL('libcuda.so.1').cuInit(0)"
     )
-    log = user.up("-c2 --gpus=2", "--start-method spawn --preload grab -- true", stand_in).wait(69)
+    log = user.up("-N1 -c2 --gpus=2", "--start-method spawn --preload grab -- true", stand_in).wait(69)
     assert "two workers are on the same GPU" in log
 
 
 @pytest.mark.concurrent
 def test_a_preload_may_start_cuda(user, stand_in):
     user.write("eager.py", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
-    assert "2 distinct GPUs" in user.up("-c2 --gpus=2", "--preload eager -- true", stand_in).wait()
+    assert "2 distinct GPUs" in user.up("-N1 -c2 --gpus=2", "--preload eager -- true", stand_in).wait()
 
 
 @pytest.mark.parametrize("mode", [pytest.param("tcp", marks=pytest.mark.long), "ucx"])
@@ -123,7 +123,7 @@ def test_the_start_of_a_uuid_names_a_gpu(user, stand_in):
 @pytest.mark.concurrent
 def test_a_gpu_with_no_memory_size_starts_and_says_that_it_has_no_pool(user, stand_in):
     env = stand_in | {"STANDIN_UNIFIED": "1", "CUDF_SPILL": "on"}
-    log = user.up("-c2 --mem=3G --gpus=2", "--mode ucx -- python move_frames.py", env).wait()
+    log = user.up("-N1 -c2 --mem=3G --gpus=2", "--mode ucx -- python move_frames.py", env).wait()
     assert "gets no RMM pool" in log and found(log)["pools"] == [None, None]
 
 

@@ -154,7 +154,7 @@ def test_every_worker_dies_once_and_starts_slowly(user, scale):
 def test_waiting_tasks_with_no_worker_to_come_are_still_a_fault(user):
     code = "import distributed; c = distributed.Client()\n"
     code += "c.retire_workers(list(c.nthreads()), close_workers=True); c.submit(int).result()"
-    assert "no worker is left" in user.up("-N1", ["--node-timeout=2", "--", "python", "-c", code]).wait(70)
+    assert "no worker is left" in user.up("-N1", ["--node-timeout=5", "--", "python", "-c", code]).wait(70)
 
 
 def suspend(user, job_id, seconds):

@@ -59,9 +59,13 @@ def test_an_install_while_a_job_runs_is_seen_and_the_users_stack_is_cached(user)
     user.write("mine.py", "")
     time.sleep(fill.SETTLED_AFTER)
     arguments, env = f"{SMALL} -- python versions.py late", {"PYTHONPATH": str(site)}
-    user.up("-N1", arguments, env).wait()
-    paths = held(user)
-    assert f"{site}/late.py" in paths and any(path.endswith("/xarray/core/dataset.py") for path in paths)
+    for _ in range(3):  # A short job fills the cache for only 2 s, and the next one adds what is left.
+        user.up("-N1", arguments, env).wait()
+        paths = held(user)
+        if f"{site}/late.py" in paths and any(path.endswith("/xarray/core/dataset.py") for path in paths):
+            break
+    else:
+        pytest.fail("three jobs did not cache the user's package and xarray")
     assert not [path for path in paths if os.path.dirname(path) == str(user.directory)]
     hold = user.write("hold", "")
     job = user.up("-N2", f"{arguments} added", env).ready()

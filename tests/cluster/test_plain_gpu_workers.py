@@ -50,7 +50,7 @@ def test_each_worker_sees_one_of_amds_gpus_and_runs_near_it(user, alter):
 
 @pytest.mark.concurrent
 def test_without_a_drivers_description_slurms_names_are_used_with_a_warning(user):
-    log = user.up("-c2 --gpus=2", DESCRIBE).wait()
+    log = user.up("-N1 -c2 --gpus=2", DESCRIBE).wait()
     assert "taken on Slurm's word" in log and "GPUs not verified" in log
     assert [seen(worker)[1] for _, worker in sorted(found(log)["workers"].items())] == ["0", "1"]
 
@@ -75,5 +75,5 @@ print("the task gave", distributed.Client().submit(load).result())
 )
 @pytest.mark.concurrent
 def test_messages_lead_to_it(user, flags, status, message):
-    log = user.up("-c2 --gpus=2", f"{flags} --dry-run").wait(status)
+    log = user.up("-N1 -c2 --gpus=2", f"{flags} --dry-run").wait(status)
     assert message in log and "--device gpu-plain" in log

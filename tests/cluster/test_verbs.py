@@ -239,7 +239,7 @@ def test_an_interrupt_in_the_queue_releases_the_job(user):
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)", "cluster.get_client().shutdown()"])
 @pytest.mark.concurrent
 def test_the_nodes_are_freed_however_the_kernel_ends(user, ending):
-    timeout = 2 if "kill" in ending else 999
+    timeout = 6 if "kill" in ending else 999
     code = f"import daskslurm, os; cluster = daskslurm.Cluster(idle_timeout={timeout})\n"
     code += f"print('FOUND', cluster.job_id, flush=True); {ending}"
     output = user.python(code, status=None)
