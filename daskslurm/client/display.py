@@ -37,6 +37,8 @@ def with_link(page: str, link: str) -> str:
 
 
 class LinkedInfo(SchedulerInfo):
+    """The scheduler's description of itself, shown with a dashboard link that lets its owner in."""
+
     link: Callable[[], str]
 
     def _repr_html_(self) -> str:

@@ -29,7 +29,7 @@ def warn_if_no_room(run: RunDirectory, wanted: int) -> None:
 def until_running(
     cluster: Cluster, run: RunDirectory, workers: WorkerList, wanted: int, timeout: float, cancelled: threading.Event
 ) -> None:
-    """Return once `wanted` workers run, or once `cancelled` is set."""
+    """Return once `wanted` workers run, or once `cancelled` is set. Raise if time runs out or they cannot come."""
     began = time.monotonic()
     ask_at = began + _ASK_HEAD_EVERY
     while cluster.status is Status.running:

@@ -75,7 +75,7 @@ def _too_few_tasks(total: Interval, has_command: bool) -> Iterator[_Cause]:
         fix = "move that work into tasks, or into a job of its own; or let --adapt release the idle nodes"
         yield _Cause("command", lost.no_tasks, f"{evidence}, while the command did work of its own", fix)
     else:
-        fix = "call adapt, so that idle nodes are released; if it is on, lower its minimum or its idle_after"
+        fix = "call adapt, so that idle nodes are released; if adapt is already on, lower its minimum or its idle_after"
         yield _Cause("command", lost.no_tasks, evidence, fix)
 
     evidence = f"fewer tasks were ready than the {threads} threads, and most time went to {_costliest_task(total)}"

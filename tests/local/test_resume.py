@@ -160,7 +160,7 @@ def test_near_the_limit(client, calls, tmp_path, may_end, kind):
     assert run() == list(range(100)) and len(taken()) <= raised.value.left <= 100 - len(first) + 12
 
 
-@pytest.mark.parametrize("source", ["store", "persisted", "shared task"])
+@pytest.mark.parametrize("source", ["store", "persisted", "two persisted", "shared task"])
 def test_no_chunk_starts_near_the_limit_because_its_input_is_in_memory(client, calls, tmp_path, may_end, source):
     note, taken = calls
     numbers = da.arange(100, chunks=1)
@@ -169,6 +169,9 @@ def test_no_chunk_starts_near_the_limit_because_its_input_is_in_memory(client, c
         numbers = da.from_zarr(tmp_path / "input")
     elif source == "persisted":
         wait(numbers := numbers.persist())
+    elif source == "two persisted":
+        wait(parts := client.persist([numbers[:50], numbers[50:], numbers[:50] * 0, numbers[50:] * 0]))
+        numbers = da.concatenate(parts[:2]) + da.concatenate(parts[2:])
     else:
         numbers = da.arange(100, chunks=100).rechunk(1)
     for name in ("slow", *(f"end-{number}" for number in range(100))):

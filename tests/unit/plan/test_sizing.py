@@ -94,7 +94,12 @@ def test_no_pool_anywhere(options):
         (64 * GIB, {"threads_per_worker": 7}, [7, 7], ""),
         (64 * GIB, {"workers_per_node": 2}, [7, 7], "crashes a worker of several threads"),
         (4 * GIB, {"worker_option": {"nthreads": 8}}, [1] * 6, "leave out --worker-option nthreads"),
-        (4 * GIB, {"worker_option": {"nthreads": 4}, "shebang": "#!/bin/sh"}, [1] * 6, "out of worker_extra_args"),
+        (
+            4 * GIB,
+            {"worker_option": {"nthreads": 4}, "shebang": "#!/bin/sh"},
+            [1] * 6,
+            "to cores, and leave --nthreads",
+        ),
         (4 * GIB, {"worker_option": {"nthreads": 1}}, [1] * 6, ""),
     ],
 )
