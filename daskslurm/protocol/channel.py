@@ -1,6 +1,7 @@
 """Authenticated links to the head."""
 
 import asyncio
+import errno
 from collections.abc import Awaitable, Callable, Sequence
 
 from daskslurm.auth import handshake
@@ -9,6 +10,7 @@ from daskslurm.protocol.link import LONGEST_LINE, Link
 
 # An address that drops packets must not hold up the next one.
 _HEAD_START = 0.25
+_RETRY_PAUSE = 0.25
 _BACKLOG = 4096
 
 
@@ -34,9 +36,20 @@ async def listen(host: str, key: bytes, welcome: Callable[[Link], Awaitable[None
     return await asyncio.start_server(accept, host, 0, backlog=_BACKLOG, limit=LONGEST_LINE)
 
 
+async def _connect(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Connect, within the caller's time-out. Linux calls a host unreachable once it has ignored ARP for 3 s."""
+    while True:
+        try:
+            return await asyncio.open_connection(host, port, limit=LONGEST_LINE)
+        except OSError as error:
+            if error.errno != errno.EHOSTUNREACH:
+                raise
+        await asyncio.sleep(_RETRY_PAUSE)
+
+
 async def _dial(host: str, port: int, key: bytes, delay: float) -> Link:
     await asyncio.sleep(delay)
-    reader, writer = await asyncio.open_connection(host, port, limit=LONGEST_LINE)
+    reader, writer = await _connect(host, port)
     try:
         await handshake.call(reader.readexactly, _writing(writer), key, f"{host}:{port}")
     except BaseException:

@@ -1,7 +1,10 @@
 """Choosing the network on real interfaces and routes."""
 
+import time
+
 import pytest
 
+from tests.lab.hosts import wait_until
 from tests.lab.user import found
 
 pytestmark = pytest.mark.slurm
@@ -37,6 +40,17 @@ def test_the_only_network_may_be_slow_to_answer(alter, user):
     user.lab["node01"].shell("ip neigh flush dev ib0")  # Its own probe of node02 would correct the address.
     alter("node02", "ip neigh replace 10.78.0.1 lladdr 02:00:00:00:00:01 nud stale dev ib0", "ip neigh flush dev ib0")
     assert "2 workers on 2 nodes, tcp on ib0" in user.up("-w node[01-02]", "--interface ib0 -- true").wait()
+
+
+def test_the_only_network_may_answer_nothing_for_some_seconds(alter, user):
+    """After 3 s without an answer to ARP, Linux says that there is no route to the host."""
+    user.lab["node02"].shell("ip neigh flush dev ib0")
+    alter("node01", "ip link set ib0 arp off", "ip link set ib0 arp on")
+    job = user.up("-w node[01-02]", "--interface ib0 -- true")
+    wait_until(lambda: user.lab["node02"].root("ip", "neigh", "show", "10.78.0.1"), "node02 to ask for node01")
+    time.sleep(5)
+    user.lab["node01"].shell("ip link set ib0 arp on")
+    assert "2 workers on 2 nodes, tcp on ib0" in job.wait()
 
 
 def test_a_node_off_the_fabric_is_named(alter, user):
