@@ -55,7 +55,7 @@ def command(job: str | None, as_json: bool) -> None:
 
 def _describe(found: "ClusterStatus") -> dict[str, Any]:
     from daskslurm.jobs import control, scaling, waiting
-    from daskslurm.jobs.status import State
+    from daskslurm.jobs.status import State, was_killed
     from daskslurm.protocol.hellos import Load, Status
     from daskslurm.report import dashboard
     from daskslurm.rundir.records import Jobs, JobState, Progress
@@ -69,7 +69,7 @@ def _describe(found: "ClusterStatus") -> dict[str, Any]:
         detail = outcome.reason if outcome else waiting.describe(found) if found.live and not ready else None
         progress, submission = run.read(Progress) if run else None, found.submission
         if run and state == State.RUNNING and not (answer := control.ask(run, Status)):
-            state = "unreachable"
+            state = State.KILLED if was_killed(found) else "unreachable"
         name = (found.stored_settings() or {}).get("name")
         usage = answer.usage if answer else (run.read_summary() or {}).get("usage") if run and outcome else None
         if answer:

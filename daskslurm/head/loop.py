@@ -31,7 +31,7 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Request
 from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
-from daskslurm.slurm import job, nodes
+from daskslurm.slurm import job, nodes, task
 
 _SLURM_TIMEOUT, _SLURM_TIMEOUT_AFTER_SIGTERM = 5.0, 2.0
 # This bounds waits for what is optional: a lost node's last lines, and our lines ahead of the command's.
@@ -80,7 +80,7 @@ class Head:
         # The ordinary network comes first, since login nodes share it and it outlives a failing fabric.
         found = sorted(interfaces.find_interfaces(), key=lambda one: (one.kind != "ethernet", one.speed))
         addresses = tuple(one.address for one in found if one.leads_out and not local) or ("127.0.0.1",)
-        contact = Contact(self._state.head, addresses, self._server.sockets[0].getsockname()[1])
+        contact = Contact(self._state.head, addresses, self._server.sockets[0].getsockname()[1], task.step_id())
         await in_thread(lambda: self._run.write(contact))
         return contact
 

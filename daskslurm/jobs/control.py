@@ -3,17 +3,19 @@
 import asyncio
 import os
 import socket
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from daskslurm.auth import key
-from daskslurm.protocol import joining
+from daskslurm.protocol import channel, joining
 from daskslurm.protocol.hellos import Answer, Hello, Hold, Release
 from daskslurm.rundir import paths
 from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Contact
 
-_TIMEOUT = 5.0
+T = TypeVar("T")
+_TIMEOUT, _REFUSAL_TIMEOUT = 5.0, 0.5
 _NONCE = os.urandom(8).hex()  # Processes on two hosts may have the same id.
 
 
@@ -33,6 +35,11 @@ def hold(run: RunDirectory, keep: bool = False, releases: bool = False) -> tuple
 def release(run: RunDirectory) -> Answer | None:
     """Have the cluster stop once no other process holds it. The answer says whether it is stopping now."""
     return ask(run, Release, process=_this_process())
+
+
+def is_refused(contact: Contact) -> bool:
+    """Return whether the head's node answers that nothing listens on the head's port."""
+    return _run(channel.is_refused(contact.addresses[0], contact.port, _REFUSAL_TIMEOUT))
 
 
 def _this_process() -> str:
@@ -61,9 +68,13 @@ def _ask(
         finally:
             await link.flush_and_close()
 
+    return _run(exchange())
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         asyncio.get_running_loop()
     except RuntimeError:  # No thread can be started at exit, which is when a forgotten Cluster is closed.
-        return asyncio.run(exchange())
+        return asyncio.run(coroutine)
     with ThreadPoolExecutor(1) as pool:  # A notebook's thread already runs a loop.
-        return pool.submit(asyncio.run, exchange()).result()
+        return pool.submit(asyncio.run, coroutine).result()

@@ -5,7 +5,7 @@ import os
 from daskslurm import polling, text
 from daskslurm.errors import UsageError
 from daskslurm.jobs import control, waiting
-from daskslurm.jobs.status import ClusterStatus, State
+from daskslurm.jobs.status import ClusterStatus, State, was_killed
 from daskslurm.protocol.hellos import Answer, Status
 from daskslurm.report.job_report import JobReport
 from daskslurm.rundir import journal
@@ -13,6 +13,7 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Request
 
 _WRITE_TIMEOUT = 0.5
+_KILLED = "killed, with no record of its end"
 
 
 def gather(found: ClusterStatus) -> tuple[JobReport, Answer | None]:
@@ -24,10 +25,10 @@ def gather(found: ClusterStatus) -> tuple[JobReport, Answer | None]:
     if outcome:
         state += f", {outcome.reason} (exit {outcome.status})"
     elif found.state is State.KILLED:
-        state += ", with no record of its end"
+        state = _KILLED
     elif run and found.state is State.RUNNING:
         answer = _ask_for_latest(run)
-        state = state if answer else "unreachable"
+        state = state if answer else _KILLED if was_killed(found) else "unreachable"
     elif not found.ready:
         state += f", {waiting.describe(found)}"
     intervals = journal.read(run.journal_file) if run else None

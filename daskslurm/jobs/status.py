@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import cached_property
@@ -12,7 +13,7 @@ from daskslurm.protocol.hellos import Ping
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Phase, Progress, Purpose, Ready, Request, Submission
 from daskslurm.rundir.store import Unreadable
-from daskslurm.slurm import commands
+from daskslurm.slurm import commands, queue
 from daskslurm.slurm import job as slurm_job
 from daskslurm.slurm.job import SlurmJob
 
@@ -120,6 +121,20 @@ def status_or_unreadable(job: JobDirectory, entry: SlurmJob | None) -> ClusterSt
         return status_of(job, entry)
     except Unreadable as error:
         return ClusterStatus(job, State.UNREADABLE, entry, problem=error)
+
+
+def was_killed(found: ClusterStatus) -> bool:
+    """Return whether a head that has not answered was killed, with no record of that, in a job that goes on.
+
+    Both signs are needed, since a firewall can refuse a live head's port, and squeue may leave a step out.
+    """
+    job, run = found.job, found.run
+    if not (run and asks_slurm(job) and (contact := run.read(Contact)) and contact.step):
+        return False
+    with suppress(commands.NoAnswer, commands.Rejected):
+        is_gone = control.is_refused(contact) and contact.step not in queue.steps(job.id, job.cluster)
+        return is_gone and not run.read(Outcome)
+    return False
 
 
 def _cluster_run(job: JobDirectory, entry: SlurmJob | None) -> RunDirectory | None:

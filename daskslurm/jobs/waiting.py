@@ -9,7 +9,7 @@ from pathlib import Path
 from daskslurm import polling, text
 from daskslurm.errors import DaskSlurmError, Status, UsageError
 from daskslurm.jobs import control, lookup
-from daskslurm.jobs.status import ClusterStatus, State, asks_slurm, status_of
+from daskslurm.jobs.status import ClusterStatus, State, asks_slurm, status_of, was_killed
 from daskslurm.protocol.hellos import Down, Ping
 from daskslurm.protocol.session import longest_silence
 from daskslurm.report import failures, tails
@@ -115,6 +115,8 @@ def stays_live(current: ClusterStatus) -> bool:
     if current.problem and current.may_be_live:
         raise why_gone(current)
     answer = control.ask(current.run, Ping) if current.run and current.state == State.RUNNING else None
+    if current.live and not answer and was_killed(current):
+        return False
     for later in follow(current, _STOP_TIMEOUT):
         if not (later.live and answer and answer.stopping):
             break
@@ -156,6 +158,8 @@ def stop(current: ClusterStatus, reason: str = Down.reason) -> str:
                 f"job {job.id} has left its cluster" if current.part_of else f"the cluster of job {job.id} has stopped"
             )
         asked = asked or bool(current.run and control.ask(current.run, Down, reason=reason))
+        if not asked and was_killed(current):
+            return f"the cluster of job {job.id} has stopped already: it was killed"
         if not asked and current.state == State.RUNNING and not status_of(job, current.entry).outcome:
             break
     problem = "did not stop in time" if asked else "does not answer from this host"

@@ -59,6 +59,7 @@ class Contact:
     node: str
     addresses: tuple[str, ...]
     port: int
+    step: str = ""  # the number of the Slurm step that it runs in
 
 
 @dataclass(frozen=True)

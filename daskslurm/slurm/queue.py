@@ -1,6 +1,7 @@
 """The user's jobs that are queued or running, in one question to the controller."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -23,6 +24,12 @@ def mine(cluster: str = "", once: bool = False) -> dict[str, SlurmJob]:
 def array_task(name: str, cluster: str) -> SlurmJob | None:
     """Find a task such as 30_1. Until it starts, it has only the id that the rest of its array shares."""
     return _parse(commands.ask(_squeue(cluster, "--array", _FORMAT))).get(name)
+
+
+def steps(job_id: str, cluster: str) -> set[str]:
+    """Return the numbers of the job's running steps. squeue shows them as 12.0, 12_1.0, 12+0.0 or 12.0+1."""
+    shown = commands.ask(["squeue", *clusters.options(cluster), "--noheader", "--steps", f"--jobs={job_id}", "-o%i"])
+    return set(re.findall(r"\.(\d+)", shown))
 
 
 def of_script(path: Path, asked_for: str) -> str | None:

@@ -100,6 +100,10 @@ def end_time(environ: Mapping[str, str] = os.environ) -> int | None:
     return _number(environ, "SLURM_JOB_END_TIME")
 
 
+def step_id(environ: Mapping[str, str] = os.environ) -> str:
+    return environ.get("SLURM_STEP_ID", "")
+
+
 def step_name(environ: Mapping[str, str] = os.environ) -> str:
     """Return a name that is the same in every task of a step, and in no other step of the job."""
     return f"{restart_count(environ)}.{environ['SLURM_STEP_ID']}"

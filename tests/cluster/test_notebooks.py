@@ -119,10 +119,39 @@ os.kill(os.getpid(), 9)
     def state():
         return json.loads(user.run(f"daskslurm status --json {job.id}"))["state"]
 
-    wait_until(lambda: state() == "ended", "the killed kernel's cluster to stop")
+    # As Slurm clears the kernel's step, srun's helper sometimes outlives srun, and then kills the agents at once.
+    wait_until(lambda: state() in ("ended", "killed"), lambda: f"the killed kernel's cluster to stop; it is {state()}")
     run(user, f"daskslurm.Cluster(allocation={job.id}, name='held', shutdown_on_close=False).close()")
     assert "11 workers on 3 nodes" in run(user, "print(c := daskslurm.Cluster.from_name('held')); c.shutdown()")
     assert state() == "ended" and job.field("JobState") == "RUNNING"
+
+
+@pytest.mark.parametrize("options", ["-N1", pytest.param("-N1 : -N1", marks=pytest.mark.long)])
+@pytest.mark.concurrent
+def test_a_held_job_gets_another_cluster_after_one_was_killed_with_its_launcher(user, options):
+    job = user.batch(options, "sleep 300")
+    wait_until(lambda: job.field("JobState") == "RUNNING", "the job to start")
+    start = f"c = daskslurm.Cluster(allocation={job.id}, name='held', shutdown_on_close=False)\n"
+    start += "tell([c.scheduler_address, c.get_client().submit(abs, -1).result()])"
+    killed, _ = found(run(user, start))
+    (launcher,) = user.pids("login", "daskslurm.cli.background")
+    user.kill("login", launcher, "STOP")
+    user.run(f"scancel --signal=KILL {job.id}.{job.record('contact')['step']}")
+    wait_until(lambda: not user.pids("login", "^srun"), "the step to end")
+    user.kill("login", launcher)
+
+    wait_until(lambda: ": killed" in user.run(f"daskslurm status {job.id}"), "the cluster to be shown as killed")
+    assert "killed, with no record of its end" in user.run(f"daskslurm report {job.id}")
+    assert "has stopped" in user.run(f"daskslurm down {job.id}")
+    address, result = found(run(user, start))
+    assert (address != killed, result, job.field("JobState")) == (True, 1, "RUNNING")
+
+
+@pytest.mark.parametrize("options", ["-w node01", "-w node01 : -w node02"])
+def test_a_live_cluster_behind_a_firewall_that_refuses_is_not_taken_for_killed(firewall, user, options):
+    job = user.up(options).ready()
+    firewall("node01", f"ip saddr 10.77.0.250 tcp dport {job.record('contact')['port']} reject with tcp reset")
+    assert json.loads(user.run(f"daskslurm status --json {job.id}"))["state"] == "unreachable"
 
 
 @pytest.mark.concurrent
