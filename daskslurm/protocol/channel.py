@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from daskslurm.auth import handshake
@@ -10,7 +11,7 @@ from daskslurm.protocol.link import LONGEST_LINE, Link
 
 # An address that drops packets must not hold up the next one.
 _HEAD_START = 0.25
-_RETRY_PAUSE = 0.25
+_AT_ONCE = 0.25
 _BACKLOG = 4096
 
 
@@ -37,14 +38,17 @@ async def listen(host: str, key: bytes, welcome: Callable[[Link], Awaitable[None
 
 
 async def _connect(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Connect, within the caller's time-out. Linux calls a host unreachable once it has ignored ARP for 3 s."""
+    """Connect, and try again while the host is silent. The caller sets the time-out.
+
+    Linux reports no route when a host has not answered ARP for 3 s. A firewall can give the same error, but at once.
+    """
     while True:
+        began = time.monotonic()
         try:
             return await asyncio.open_connection(host, port, limit=LONGEST_LINE)
         except OSError as error:
-            if error.errno != errno.EHOSTUNREACH:
+            if error.errno != errno.EHOSTUNREACH or time.monotonic() < began + _AT_ONCE:
                 raise
-        await asyncio.sleep(_RETRY_PAUSE)
 
 
 async def _dial(host: str, port: int, key: bytes, delay: float) -> Link:

@@ -53,6 +53,11 @@ def test_the_only_network_may_answer_nothing_for_some_seconds(alter, user):
     assert "2 workers on 2 nodes, tcp on ib0" in job.wait()
 
 
+def test_a_firewall_that_prohibits_the_only_network_is_not_taken_for_silence(firewall, user):
+    firewall("node01", "iifname ib0 reject with icmp type host-prohibited")
+    assert "connection refused or broken" in user.up("-w node[01-02]", "--interface ib0 -- true").wait(69)
+
+
 def test_a_node_off_the_fabric_is_named(alter, user):
     alter("node02", "ip link set ib0 down", "ip link set ib0 up")
     assert "using a slower network, as node02 cannot join ib0" in user.run("salloc -N3 daskslurm up --dry-run")
