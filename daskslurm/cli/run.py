@@ -22,7 +22,7 @@ def command(words: tuple[str, ...], timeout: str) -> NoReturn:
 
     from daskslurm.errors import DaskSlurmError, Status
     from daskslurm.head.command import check
-    from daskslurm.jobs import control, lookup, waiting
+    from daskslurm.jobs import lookup, waiting
     from daskslurm.process import environment, program
     from daskslurm.report import dashboard
     from daskslurm.rundir import paths
@@ -38,7 +38,7 @@ def command(words: tuple[str, ...], timeout: str) -> NoReturn:
     link = dashboard.link(ready, dashboard.template() or ready.link_template)
     environ = environment.for_client(ready.address, link, program.client_name(argv, os.getcwd()))
     environ |= {paths.HOME_VARIABLE: str(paths.home()), paths.ENDING_VARIABLE: str(current.run.ending_flag)}
-    if hold := control.hold(current.run)[1]:  # The command keeps the cluster up, should its owner end first.
+    if hold := waiting.hold(current)[1]:  # The command keeps the cluster up, should its owner end first.
         hold.set_inheritable(True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)

@@ -180,7 +180,7 @@ def _show_one(found: "ClusterStatus") -> None:
     for label, value in rows.items():
         if value not in (None, "-"):
             click.echo(f"  {label:<10} {value}")
-    if found.ready:
+    if found.ready and one["state"] != "killed":
         template = dashboard.template() or found.ready.link_template
         click.echo("\n".join(directions(found.ready, job, token=True, template=template)))
     _show_jobs(one)

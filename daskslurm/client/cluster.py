@@ -26,7 +26,8 @@ from daskslurm.client.options import ClusterOptions, describe_options
 from daskslurm.client.scaling import Adaptive, adaptive_size, fixed_size
 from daskslurm.client.worker_list import WorkerList
 from daskslurm.errors import DaskSlurmError, UsageError
-from daskslurm.jobs import control, scaling, submission
+from daskslurm.jobs import scaling, submission, waiting
+from daskslurm.jobs.status import ClusterStatus
 from daskslurm.process.background import in_thread
 from daskslurm.report.progress_line import ProgressLine
 from daskslurm.rundir import log_format
@@ -149,7 +150,7 @@ class Cluster(DaskCluster):
 
             current, ready = acquired.until_ready(self._queue_timeout, show)
             assert current.run
-            if not self._hold(current.run) and self._request and not acquired.is_new:
+            if not self._hold(current) and self._request and not acquired.is_new:
                 self._connect(progress)  # Its last holder has just left, so another is started.
                 return
             if acquired.is_new and self._request and self._request.settings.scheduler == "here":
@@ -169,11 +170,11 @@ class Cluster(DaskCluster):
         worker_list.answered.wait(_FIRST_ANSWER)
         self.status = Status.running
 
-    def _hold(self, run: RunDirectory) -> bool:
+    def _hold(self, current: ClusterStatus) -> bool:
         """Keep the cluster up while this object is open. Return False if it is stopping already."""
         # A launcher may be killed with its notebook's step, before it can tell the head that the notebook has died.
         releases = bool(self._is_new and self._lease and self._lease.launcher and self._lease.owned)
-        answer, connection = control.hold(run, bool(self._request and self._request.owns is False), releases)
+        answer, connection = waiting.hold(current, bool(self._request and self._request.owns is False), releases)
         if connection:
             self._end_hold = weakref.finalize(self, connection.close)
         return not (answer and answer.stopping)

@@ -8,7 +8,7 @@ from daskslurm.client.dashboard import link_from_here
 from daskslurm.client.linked_client import LinkedClient
 from daskslurm.comm import authentication
 from daskslurm.errors import DaskSlurmError, UsageError
-from daskslurm.jobs import control, lookup, waiting
+from daskslurm.jobs import lookup, waiting
 from daskslurm.report import dashboard
 from daskslurm.settings import kinds
 
@@ -45,7 +45,7 @@ def connect(job: int | str | None = None, *, timeout: float | str = "10m", via: 
     # Through a tunnel, the scheduler's address may be some other machine's on this host's own network.
     link = dashboard.link if via else link_from_here
     try:
-        hold = control.hold(current.run)[1] if current.run and not via else None
+        hold = None if via else waiting.hold(current)[1]
         return LinkedClient(address, lambda: link(ready), connect_timeout, hold)
     except OSError as error:
         if not (current := lookup.find(current.job.full_id)).live:

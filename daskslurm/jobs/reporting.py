@@ -13,7 +13,7 @@ from daskslurm.rundir.paths import RunDirectory
 from daskslurm.rundir.records import Request
 
 _WRITE_TIMEOUT = 0.5
-_KILLED = "killed, with no record of its end"
+KILLED = "killed, with no record of its end"
 
 
 def gather(found: ClusterStatus) -> tuple[JobReport, Answer | None]:
@@ -25,10 +25,10 @@ def gather(found: ClusterStatus) -> tuple[JobReport, Answer | None]:
     if outcome:
         state += f", {outcome.reason} (exit {outcome.status})"
     elif found.state is State.KILLED:
-        state = _KILLED
+        state = KILLED
     elif run and found.state is State.RUNNING:
-        answer = _ask_for_latest(run)
-        state = state if answer else _KILLED if was_killed(found) else "unreachable"
+        if not (answer := _ask_for_latest(run)):
+            state = KILLED if was_killed(found) else "unreachable"
     elif not found.ready:
         state += f", {waiting.describe(found)}"
     intervals = journal.read(run.journal_file) if run else None

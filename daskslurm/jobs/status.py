@@ -10,6 +10,7 @@ from typing import Any
 
 from daskslurm.jobs import control
 from daskslurm.protocol.hellos import Ping
+from daskslurm.rundir import store
 from daskslurm.rundir.paths import JobDirectory, RunDirectory
 from daskslurm.rundir.records import Contact, Outcome, Phase, Progress, Purpose, Ready, Request, Submission
 from daskslurm.rundir.store import Unreadable
@@ -133,7 +134,7 @@ def was_killed(found: ClusterStatus) -> bool:
         return False
     with suppress(commands.NoAnswer, commands.Rejected):
         is_gone = control.is_refused(contact) and contact.step not in queue.steps(job.id, job.cluster)
-        return is_gone and not run.read(Outcome)
+        return is_gone and Outcome.FILE not in store.listing(run.path)
     return False
 
 

@@ -1,6 +1,7 @@
 """Following a job from outside it: often through the file system, and rarely through the controller."""
 
 import math
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,9 +11,9 @@ from daskslurm import polling, text
 from daskslurm.errors import DaskSlurmError, Status, UsageError
 from daskslurm.jobs import control, lookup
 from daskslurm.jobs.status import ClusterStatus, State, asks_slurm, status_of, was_killed
-from daskslurm.protocol.hellos import Down, Ping
+from daskslurm.protocol.hellos import Answer, Down, Ping
 from daskslurm.protocol.session import longest_silence
-from daskslurm.report import failures, tails
+from daskslurm.report import conclusion, failures, tails
 from daskslurm.rundir import paths, store
 from daskslurm.rundir.records import Outcome, Phase, Progress, Ready, Request
 from daskslurm.slurm import clusters, commands, queue
@@ -110,6 +111,17 @@ def until_ready(
     raise DaskSlurmError(cause, "allow a longer time-out", Status.NOT_READY)
 
 
+def hold(
+    current: ClusterStatus, keep: bool = False, releases: bool = False
+) -> tuple[Answer | None, socket.socket | None]:
+    """Count as a holder of a cluster that is ready, or raise if it has been killed."""
+    assert current.run
+    answer, connection = control.hold(current.run, keep, releases)
+    if not answer and was_killed(current):
+        raise DaskSlurmError(f"the cluster of job {current.job.id} was killed", "start a new one", Status.DIED)
+    return answer, connection
+
+
 def stays_live(current: ClusterStatus) -> bool:
     """Return whether it is live. One that is stopping is waited for, so that another can take its place."""
     if current.problem and current.may_be_live:
@@ -158,7 +170,8 @@ def stop(current: ClusterStatus, reason: str = Down.reason) -> str:
                 f"job {job.id} has left its cluster" if current.part_of else f"the cluster of job {job.id} has stopped"
             )
         asked = asked or bool(current.run and control.ask(current.run, Down, reason=reason))
-        if not asked and was_killed(current):
+        if not asked and current.run and was_killed(current):
+            conclusion.record(current.run, Outcome(Status.DIED, "the cluster was killed", time.time()))
             return f"the cluster of job {job.id} has stopped already: it was killed"
         if not asked and current.state == State.RUNNING and not status_of(job, current.entry).outcome:
             break

@@ -28,7 +28,7 @@ def array_task(name: str, cluster: str) -> SlurmJob | None:
 
 def steps(job_id: str, cluster: str) -> set[str]:
     """Return the numbers of the job's running steps. squeue shows them as 12.0, 12_1.0, 12+0.0 or 12.0+1."""
-    shown = commands.ask(["squeue", *clusters.options(cluster), "--noheader", "--steps", f"--jobs={job_id}", "-o%i"])
+    shown = commands.ask(_squeue(cluster, "--steps", f"--jobs={job_id}", "--format=%i"))
     return set(re.findall(r"\.(\d+)", shown))
 
 

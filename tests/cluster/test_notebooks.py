@@ -126,9 +126,11 @@ os.kill(os.getpid(), 9)
     assert state() == "ended" and job.field("JobState") == "RUNNING"
 
 
-@pytest.mark.parametrize("options", ["-N1", pytest.param("-N1 : -N1", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("options", "down"), [("-N1", False), ("-N1", True), pytest.param("-N1 : -N1", False, marks=pytest.mark.long)]
+)
 @pytest.mark.concurrent
-def test_a_held_job_gets_another_cluster_after_one_was_killed_with_its_launcher(user, options):
+def test_a_held_job_gets_another_cluster_after_one_was_killed_with_its_launcher(user, options, down):
     job = user.batch(options, "sleep 300")
     wait_until(lambda: job.field("JobState") == "RUNNING", "the job to start")
     start = f"c = daskslurm.Cluster(allocation={job.id}, name='held', shutdown_on_close=False)\n"
@@ -142,7 +144,14 @@ def test_a_held_job_gets_another_cluster_after_one_was_killed_with_its_launcher(
 
     wait_until(lambda: ": killed" in user.run(f"daskslurm status {job.id}"), "the cluster to be shown as killed")
     assert "killed, with no record of its end" in user.run(f"daskslurm report {job.id}")
-    assert "has stopped" in user.run(f"daskslurm down {job.id}")
+    assert "connect" not in user.run(f"daskslurm status {job.id}")
+    assert "killed" in user.terminal(f"daskslurm top {job.id}").wait()
+    assert "was killed" in user.run("daskslurm run held -- true", status=70)
+    for call in ("connect", "Cluster.from_name"):
+        assert f"the cluster of job {job.id} was killed" in run(user, f"daskslurm.{call}('held')", status=1)
+    if down:
+        assert "has stopped" in user.run(f"daskslurm down {job.id}") and not job.scheduler_file.exists()
+        assert "no live cluster" in user.run("daskslurm down", status=None)
     address, result = found(run(user, start))
     assert (address != killed, result, job.field("JobState")) == (True, 1, "RUNNING")
 
