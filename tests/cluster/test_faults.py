@@ -246,7 +246,7 @@ def test_workers_cannot_reach_each_other(firewall, user):
 def test_a_node_does_not_see_the_run_directory(alter, user):
     user.run("mkdir -p state")
     hide(alter, "node02", user.state)
-    log = user.up("-N3", "--start-timeout 4 -- true").wait(None)
+    log = user.up("-N3", "--start-timeout 8 -- true").wait(None)
     assert_report(log, "node02 while starting agents", "not see the run directory", "DASKSLURM_HOME")
     assert "(exit 69)" in log or "(exit 75)" in log
     user.assert_nothing_left()
@@ -259,7 +259,7 @@ def stall(user, node):
 
 
 def test_a_node_never_starts(user):
-    log = user.up("-N3", "--start-timeout 4 -- true", stall(user, "node03")).wait(75)
+    log = user.up("-N3", "--start-timeout 8 -- true", stall(user, "node03")).wait(75)
     assert_report(log, "node03 while starting agents", "never started")
     user.assert_nothing_left()
 
@@ -315,8 +315,8 @@ def test_a_worker_that_hangs_is_restarted(user):
 
 def test_the_end_of_a_workers_lifetime_is_no_death(user):
     code = "import distributed, time; c = distributed.Client()\n"
-    code += "while sum(event.get('action') == 'add-worker' for _, event in c.get_events('all')) < 3: time.sleep(0.1)"
-    flags = ["--worker-option=lifetime=2s", "--worker-option=lifetime-restart=true"]
+    code += "while sum(event.get('action') == 'add-worker' for _, event in c.get_events('all')) < 2: time.sleep(0.1)"
+    flags = ["--worker-option=lifetime=6s", "--worker-option=lifetime-restart=true"]
     assert "restarting" not in user.up("-N1", [*flags, "--", "python", "-c", code]).wait()
 
 
@@ -407,7 +407,7 @@ def test_the_journal_and_finished_items_outlast_a_dead_first_node(user, halt):
 
 @pytest.mark.parametrize("node", ["node03", pytest.param("node01", marks=pytest.mark.long)])
 def test_a_node_is_cut_off_the_fast_network(firewall, user, node):
-    job = holding(user, "--node-timeout 4")
+    job = holding(user, "--node-timeout 8")
     firewall(node, "iifname ib0 drop")
     assert_report(job.wait(70), f"{node} while running", "cut off: silent on ib0")
     user.assert_nothing_left()

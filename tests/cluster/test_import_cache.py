@@ -21,6 +21,16 @@ def held(user):
     return user.python(code, user.state / "_imports" / file.name()).splitlines()
 
 
+def fill_with(user, run, endings):
+    """Run jobs until the cache has a path with each ending. A short job fills for 2 s, and the next adds the rest."""
+    for _ in range(3):
+        run()
+        paths = held(user)
+        if not (missing := [end for end in endings if not any(path.endswith(end) for path in paths)]):
+            return paths
+    pytest.fail(f"three jobs did not cache {missing}")
+
+
 def start_afresh(user):
     (user.state / "_imports").unlink()
 
@@ -37,8 +47,10 @@ def test_no_change_to_an_environment_is_missed(lab, user):
     def run():
         return found(user.up("-N2", arguments, {"PYTHONPATH": ":".join(map(str, sites.values()))}).wait())
 
-    assert list(run().values()) == [[1] * 6] * 3
-    assert {f"{site}/{name}/part.py" for name, site in sites.items()} <= set(held(user))
+    def run_unchanged():
+        assert list(run().values()) == [[1] * 6] * 3
+
+    fill_with(user, run_unchanged, [f"{site}/{name}/part.py" for name, site in sites.items()])
     for name, version in (("upgraded", "2.0"), ("reinstalled", "1.0")):
         files = {f"{name}/__init__.py": "from .part import VALUE", f"{name}/part.py": "VALUE = 2"}
         packages.install(sites[name], name, files, version)
@@ -59,13 +71,9 @@ def test_an_install_while_a_job_runs_is_seen_and_the_users_stack_is_cached(user)
     user.write("mine.py", "")
     time.sleep(fill.SETTLED_AFTER)
     arguments, env = f"{SMALL} -- python versions.py late", {"PYTHONPATH": str(site)}
-    for _ in range(3):  # A short job fills the cache for only 2 s, and the next one adds what is left.
-        user.up("-N1", arguments, env).wait()
-        paths = held(user)
-        if f"{site}/late.py" in paths and any(path.endswith("/xarray/core/dataset.py") for path in paths):
-            break
-    else:
-        pytest.fail("three jobs did not cache the user's package and xarray")
+    paths = fill_with(
+        user, lambda: user.up("-N1", arguments, env).wait(), [f"{site}/late.py", "/xarray/core/dataset.py"]
+    )
     assert not [path for path in paths if os.path.dirname(path) == str(user.directory)]
     hold = user.write("hold", "")
     job = user.up("-N2", f"{arguments} added", env).ready()

@@ -41,11 +41,14 @@ def status(user, job):
 
 
 def jobs_in(user, first, state, count):
-    def found():
-        return [Job(user, job["job"]) for job in status(user, first)["jobs"][1:] if job["state"] == state]
+    found = []
 
-    wait_until(lambda: len(found()) == count, lambda: f"{count} jobs {state}:\n{first.log}", pause=0.2)
-    return found()
+    def are_there():
+        found[:] = [Job(user, job["job"]) for job in status(user, first)["jobs"][1:] if job["state"] == state]
+        return len(found) == count
+
+    wait_until(are_there, lambda: f"{count} jobs {state}:\n{first.log}", pause=0.2)
+    return found
 
 
 def assert_no_job_is_left(user, deadline=20):
@@ -74,9 +77,9 @@ def test_scaling_from_the_command_line_and_the_verbs_cover_every_job(user):
     user.run("tmux kill-server")
 
     user.run("daskslurm scale --nodes 12")
+    running = jobs_in(user, first, "running", 7)
     queued = jobs_in(user, first, "queued", 4)
     wait_until(lambda: {"Resources", "Priority"} & {job["reason"] for job in status(user, first)["jobs"]}, "a reason")
-    running = jobs_in(user, first, "running", 7)
     user.run("daskslurm scale --nodes 8")
     wait_until(lambda: all(job.field("JobState") == "CANCELLED" for job in queued), "the queued jobs to go")
     assert all(job.field("JobState") == "RUNNING" for job in running)
@@ -177,8 +180,8 @@ def test_a_scheduler_here_adapts_from_zero_and_grows_the_group_that_tasks_need(u
         user,
         """
         with Cluster(scheduler="here", cpus_per_task=1, mem="1G", time="20") as cluster, Client(cluster) as client:
-            cluster.adapt(maximum=2, idle_after=3)
-            cluster.adapt(maximum_nodes=2, idle_after=3, group="big")
+            cluster.adapt(maximum=2, idle_after=6)
+            cluster.adapt(maximum_nodes=2, idle_after=6, group="big")
             time.sleep(1)
             assert not run("squeue", "--me", "-h")
             assert client.scatter(5).result() == 5

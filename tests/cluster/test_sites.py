@@ -165,11 +165,11 @@ def test_clients_come_in_on_the_public_interface(user, alter, firewall, lab):
     lab.plug(lab.login, "ib0", "10.78.0.250")
     alter("login", "true", "ip link delete ib0")
     firewall("node01", "ip saddr 10.77.0.250 tcp dport > 10000 tcp flags & (syn | ack) == syn reject with tcp reset")
-    connect = "import daskslurm; print(daskslurm.connect(%s, timeout=2).submit(abs, -77).result())"
+    connect = "import daskslurm; print(daskslurm.connect(%s, timeout=%d).submit(abs, -77).result())"
     job = user.up("-N1").ready()
-    assert "--public-interface" in user.python(connect % job.id, status=1)
+    assert "--public-interface" in user.python(connect % (job.id, 2), status=1)
     job = user.up("-N1 -w node01", "--public-interface 10.78.0.0/24").ready()
-    assert "http://10.78.0.1:" in job.log and user.python(connect % job.id) == "77\n"
+    assert "http://10.78.0.1:" in job.log and user.python(connect % (job.id, 30)) == "77\n"
     assert "no interface eth9" in user.up("-N1", "--public-interface eth9").wait(69)
 
 

@@ -106,8 +106,10 @@ with Client() as client:
         return time.monotonic() < give_up
 
     low = run(resident) + 100
+    # A worker trims its heap if it is idle or stalled for a moment, as it may be on a busy machine. So each
+    # measure of what it keeps is the best of three.
     if sys.argv[1:] == ["crowd"]:
-        found = {"with room": run(busy_after, 20, low, 1)}
+        found = {"with room": all(run(busy_after, 20, low, 1) for _ in range(3))}
         waiting = client.submit(busy_after, 20, low)
         crowd = mmap.mmap(-1, 2100 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
         found["crowded"] = waiting.result()
@@ -117,10 +119,10 @@ with Client() as client:
         results = [run(unwritten_then_written, make, size) for make, size in trials]
         found = {"written": [size for size, _ in results], "same worker": [pid == first for _, pid in results]}
     elif sys.argv[1:] == ["threads"]:
-        found = {"kept": min(client.gather([client.submit(churn_together, pure=False) for _ in range(4)])) - low}
+        rounds = (client.gather([client.submit(churn_together, pure=False) for _ in range(4)]) for _ in range(3))
+        found = {"kept": max(map(min, rounds)) - low}
         found["idle"] = idle_falls_to(low - 50 + 4 * 64)  # The top of each thread's arena stays.
     else:
-        # A worker trims its heap if it is idle or stalled for a moment, as it may be on a busy machine.
         found = {"kept of large": max(run(kept_of_large) for _ in range(3))}
         found["faults"] = min(run(faults) for _ in range(3))
         found["idle"] = idle_falls_to(low)

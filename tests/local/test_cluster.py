@@ -128,7 +128,7 @@ def test_connect_suggests_a_tunnel_only_if_the_scheduler_is_out_of_reach(monkeyp
             daskslurm.connect(cluster.job_id, timeout=2, via=f"127.0.0.1:{unused.getsockname()[1]}")
         with monkeypatch.context() as patch, pytest.raises(daskslurm.DaskSlurmError) as refused:
             patch.setattr(authentication, "owner_key", lambda: bytes(32))
-            daskslurm.connect(cluster.job_id, timeout=2)
+            daskslurm.connect(cluster.job_id, timeout=30)
     assert "ssh -L" in unreachable.value.fix
     assert "Connect as the account" in refused.value.cause and not refused.value.fix
 

@@ -89,7 +89,9 @@ def test_a_failure_that_only_mentions_a_signal_is_no_consequence(home, tmp_path)
 
 def test_the_summary_counts_spilled_bytes(home):
     code = "import distributed, numpy, time; c = distributed.Client()\n"
-    code += "distributed.wait(kept := c.map(numpy.random.bytes, [10**7] * 8, pure=False)); time.sleep(2)"
+    code += "distributed.wait(kept := c.map(numpy.random.bytes, [10**7] * 8, pure=False))\n"
+    code += "def spilled(dask_scheduler): return dask_scheduler.memory.spilled\n"
+    code += "while c.run_on_scheduler(spilled) <= 4e7: time.sleep(0.1)"
     run(
         "up",
         *SMALL,
