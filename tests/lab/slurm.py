@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -133,7 +134,9 @@ class Lab:
         pair = ["ip", "link", "add", network, "netns", str(host.pid), "type", "veth", "peer", "name", far]
         subprocess.run([*pair, "netns", str(self.switch.pid)], check=True, timeout=20)
         self.switch.root("ip", "link", "set", far, "master", f"br-{network}", "up")
-        host.shell(f"ip address add {address}/24 dev {network}; ip link set {network} up")
+        # A host that reboots keeps its hardware address, so that its neighbours' ARP caches stay right.
+        mac = "02:00:" + socket.inet_aton(address).hex(":")
+        host.shell(f"ip address add {address}/24 dev {network}; ip link set {network} address {mac} up")
 
     def _write_etc(self, nodes, cpus, memory, gpus):
         lab, etc = self.directory, self.directory / "etc"
