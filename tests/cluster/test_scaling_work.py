@@ -11,15 +11,16 @@ def test_a_shuffle_completes_if_a_worker_is_paused_as_its_job_drains(user):
     notebook(
         user,
         """
-        import dask.dataframe as dd, pandas
+        import dask.dataframe as dd, distributed, pandas
         def part(number):
             if number == 5:
+                distributed.secede()
                 held_until("go")
             return pandas.DataFrame({"key": range(1000), "value": 1})
         def pause(dask_worker, value):
             dask_worker.memory_manager.memory_pause_fraction = 1e-6 if value else 0.8
-        def count(dask_scheduler, state):
-            return sum(task.state == state for task in dask_scheduler.tasks.values())
+        def count(dask_scheduler, state, name=""):
+            return sum(task.state == state and name in task.prefix.name for task in dask_scheduler.tasks.values())
         with Cluster(cpus_per_task=1, mem="2G") as cluster, Client(cluster) as client:
             cluster.scale(2)
             client.wait_for_workers(2)
@@ -29,8 +30,8 @@ def test_a_shuffle_completes_if_a_worker_is_paused_as_its_job_drains(user):
             parts = [client.submit(part, number, workers=[here]) for number in range(6)]
             frame = dd.from_delayed(parts, meta={"key": int, "value": int}).shuffle("key", shuffle_method="p2p")
             total = client.compute(frame.map_partitions(lambda one: one.assign(value=2)).value.sum())
-            shuffles = lambda dask_scheduler: len(dask_scheduler.plugins["shuffle"].active_shuffles)
-            until(lambda: lines("go.began") and client.run_on_scheduler(shuffles))
+            # Dask leaves a paused worker the tasks that it has, so the other parts must be through before the pause.
+            until(lambda: client.run_on_scheduler(count, state="memory", name="shuffle-transfer") == 5)
             client.run(pause, value=True, workers=there)
             until(lambda: client.scheduler_info()["workers"][there[0]]["status"] == "paused")
             open("go", "w").close()
