@@ -25,6 +25,7 @@ _LAZY_IMPORTS = (
     "tornado.platform.asyncio",
     "numpy.random",
 )
+_ARROW_ALLOCATOR = "JE_ARROW_MALLOC_CONF"
 
 
 def _has_gpus(spec: Spec) -> bool:
@@ -38,6 +39,19 @@ def through_import_cache(spec: Spec) -> Iterator[None]:
             stack.enter_context(hook.current.starting(spec.import_fingerprints))
             stack.enter_context(metadata.from_cache(hook.current))
         yield
+
+
+@contextmanager
+def without_arrow_thread() -> Iterator[None]:
+    """Keep pyarrow's allocator from starting a thread at import. Python warns of any thread when a process forks."""
+    if _ARROW_ALLOCATOR in os.environ:
+        yield
+        return
+    os.environ[_ARROW_ALLOCATOR] = "background_thread:false"
+    try:
+        yield
+    finally:
+        del os.environ[_ARROW_ALLOCATOR]
 
 
 def load_dask(spec: Spec) -> None:

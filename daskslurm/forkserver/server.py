@@ -146,7 +146,7 @@ def main() -> NoReturn:
     gc.disable()
     agent = next(iter(spec.children.values())).descriptor
     try:
-        with preload.through_import_cache(spec):
+        with preload.through_import_cache(spec), preload.without_arrow_thread():
             spec = _load(spec, agent)
     except DaskSlurmError as error:
         _send_to_agent(agent, RoleFailed(error.cause, error.fix, error.status))

@@ -33,6 +33,21 @@ def test_each_worker_has_its_own_state_and_exit_and_takes_its_programs_along(tmp
         assert (tmp_path / f"{name}.log").read_text() == "written" and (tmp_path / f"{name}.atexit").exists()
 
 
+FORKED_FROM = """
+import distributed, json, os, sys
+
+def look():
+    threads = os.listdir(f"/proc/{os.getppid()}/task")
+    return [len(threads), "pyarrow" in sys.modules, os.environ.get("JE_ARROW_MALLOC_CONF")]
+
+print("FOUND", json.dumps(distributed.Client().submit(look).result()))
+"""
+
+
+def test_workers_are_forked_from_one_thread_although_pyarrow_is_loaded():
+    assert found(run("up", *SMALL, "--", sys.executable, "-c", FORKED_FROM).stdout) == [1, True, None]
+
+
 SLOW_TO_CLOSE = """
 import logging, time
 
