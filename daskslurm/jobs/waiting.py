@@ -126,9 +126,11 @@ def stays_live(current: ClusterStatus) -> bool:
     """Return whether it is live. One that is stopping is waited for, so that another can take its place."""
     if current.problem and current.may_be_live:
         raise why_gone(current)
-    answer = control.ask(current.run, Ping) if current.run and current.state == State.RUNNING else None
-    if current.live and not answer and was_killed(current):
-        return False
+    answer = None
+    if current.run and current.state in (State.STARTING, State.RUNNING):
+        answer = control.ask(current.run, Ping)
+        if not answer and was_killed(current):
+            return False
     for later in follow(current, _STOP_TIMEOUT):
         if not (later.live and answer and answer.stopping):
             break

@@ -182,6 +182,16 @@ def test_a_name_is_refused_to_a_second_cluster_of_the_same_job(user):
 
 
 @pytest.mark.concurrent
+def test_asking_for_the_name_of_a_starting_cluster_is_not_logged_as_a_refused_caller(user):
+    user.write("gate.py", "import os, time\nopen('waiting', 'w')\nwhile not os.path.exists('go'): time.sleep(0.1)")
+    job = user.up("-N1", "--name a --preload gate -- true")
+    wait_until((user.directory / "waiting").exists, lambda: job.log)
+    assert "belongs to the live cluster" in user.run("daskslurm up --local --name a", status=2)
+    user.write("go", "")
+    assert "handshake" not in job.wait() + user.run(f"daskslurm logs {job.id}")
+
+
+@pytest.mark.concurrent
 def test_a_failed_wait_leaves_only_a_job_that_can_be_found_again(user):
     cell = "daskslurm.Cluster(name={!r}, shutdown_on_close=False, sbatch_arg='--hold', queue_timeout=1)"
     assert "is kept" not in run(user, cell.format(None), status=1) and not user.run("squeue --me -h")
