@@ -33,7 +33,7 @@ from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
 from daskslurm.slurm import job, nodes, task
 
-_SLURM_TIMEOUT, _SLURM_TIMEOUT_AFTER_SIGTERM = 5.0, 2.0
+_SLURM_TIMEOUT = 8.0  # After SIGTERM, this leaves most of the 30 s that Slurm gives by default before SIGKILL.
 # This bounds waits for what is optional: a lost node's last lines, and our lines ahead of the command's.
 _SHORT_WAIT = 2.0
 _MEASURE_EVERY = 5.0
@@ -204,20 +204,19 @@ class Head:
         return joining.Caller(joins.contact.addresses, joins.contact.port, self._key, hello)
 
     async def _ask_slurm(self, action: actions.AskSlurm) -> events.SlurmAnswered:
-        timeout = _SLURM_TIMEOUT_AFTER_SIGTERM if action.about_sigterm else _SLURM_TIMEOUT
-        seen = await self._describe(self._request.job, timeout) if self._state.limit else None
+        seen = await self._describe(self._request.job) if self._state.limit else None
         return events.SlurmAnswered(seen, action.about_sigterm)
 
     async def _ask_about_cluster(self) -> events.ClusterDescribed:
         assert self._request.joins
         first = RunDirectory(Path(self._request.joins.run)).job
-        return events.ClusterDescribed(None if first.is_local else await self._describe(first.full_id, _SLURM_TIMEOUT))
+        return events.ClusterDescribed(None if first.is_local else await self._describe(first.full_id))
 
-    async def _describe(self, job_id: str, timeout: float) -> job.SlurmJob | None:
+    async def _describe(self, job_id: str) -> job.SlurmJob | None:
         with optional("asking Slurm about a job", _warn):
             if self._settings.python:  # A container may have no Slurm commands.
-                return await self._links.ask_launcher(job_id, timeout)
-            return await in_time(lambda: job.try_describe(job_id, timeout), timeout + 1, None)
+                return await self._links.ask_launcher(job_id, _SLURM_TIMEOUT)
+            return await in_time(lambda: job.try_describe(job_id, _SLURM_TIMEOUT), _SLURM_TIMEOUT + 1, None)
         return None
 
     def _find_unmanaged(self, names: tuple[str, ...]) -> events.UnmanagedFound:

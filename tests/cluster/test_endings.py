@@ -1,6 +1,7 @@
 """Cancelling, interrupting, warnings, time limits and requeues."""
 
 import re
+import shlex
 
 import pytest
 import zarr
@@ -72,7 +73,10 @@ def test_a_warning_signal_turns_ending_true(user, target):
 
 @pytest.mark.parametrize("limit", ["10", pytest.param("UNLIMITED", marks=pytest.mark.long)])
 def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, limit):
-    job = user.up(f"-N2 --exclusive -p spare -t {limit}", COMMAND).expect("holding")
+    user.write("bin/scontrol", '#!/bin/sh\n[ -e busy ] && sleep 3\nexec /usr/bin/scontrol "$@"\n', 0o755)
+    script = f"PATH=$PWD/bin:$PATH exec daskslurm up {shlex.join(COMMAND)}"
+    job = user.batch(f"-N2 --exclusive -p spare -t {limit}", script).expect("holding")
+    user.write("busy", "")  # The controller is slow to say why it has sent SIGTERM.
     # Until every node has taken the signal, Slurm shows the job as SIGNALING. Make one slow to.
     slurmd = (lab.directory / "hosts/node02/slurmd.pid").read_text().strip()
     user.kill("node02", slurmd, "STOP")
