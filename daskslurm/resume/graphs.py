@@ -64,12 +64,17 @@ def not_begun(graph: Mapping[Key, Any], keys: Iterable[Key], started: Collection
     dependencies = {key: node.dependencies for key, node in graph.items() if isinstance(node, Task | Alias)}
     uses = Counter(chain.from_iterable(dependencies.values()))
 
+    def is_own(key: Key) -> bool:
+        while uses[key] == 1 and isinstance(node := graph.get(key), Alias):  # An alias of an input is no work.
+            key = node.target
+        return uses[key] == 1 and key in dependencies
+
     def has_begun(key: Key) -> bool:
         own = [key]
         while own:
             if (key := own.pop()) in started:
                 return True
-            own += [one for one in dependencies.get(key, ()) if uses[one] == 1 and one in dependencies]
+            own += filter(is_own, dependencies.get(key, ()))
         return False
 
     return {key for key in keys if not has_begun(key)}
