@@ -33,7 +33,8 @@ from daskslurm.settings import groups
 from daskslurm.settings.options import Settings
 from daskslurm.slurm import job, nodes, task
 
-_SLURM_TIMEOUT = 8.0  # After SIGTERM, this leaves most of the 30 s that Slurm gives by default before SIGKILL.
+# Slurm may take this long to answer. After SIGTERM, that leaves time to stop within its default KillWait of 30 s.
+_SLURM_TIMEOUT = 8.0
 # This bounds waits for what is optional: a lost node's last lines, and our lines ahead of the command's.
 _SHORT_WAIT = 2.0
 _MEASURE_EVERY = 5.0

@@ -73,7 +73,7 @@ def test_a_warning_signal_turns_ending_true(user, target):
 
 @pytest.mark.parametrize("limit", ["10", pytest.param("UNLIMITED", marks=pytest.mark.long)])
 def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, limit):
-    user.write("bin/scontrol", '#!/bin/sh\n[ -e busy ] && sleep 3\nexec /usr/bin/scontrol "$@"\n', 0o755)
+    user.write("bin/scontrol", '#!/bin/sh\n[ -e busy ] && sleep 3\n/usr/bin/scontrol "$@" | tee -a said\n', 0o755)
     script = f"PATH=$PWD/bin:$PATH exec daskslurm up {shlex.join(COMMAND)}"
     job = user.batch(f"-N2 --exclusive -p spare -t {limit}", script).expect("holding")
     user.write("busy", "")  # The controller is slow to say why it has sent SIGTERM.
@@ -83,7 +83,7 @@ def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, lim
     try:
         user.sbatch("-N4 --exclusive --wrap true")
         wait_until(lambda: "pre-empted" in job.log, lambda: job.log)
-        assert job.field("JobState") == "SIGNALING", job.log
+        assert "JobState=SIGNALING" in (user.directory / "said").read_text(), job.log
     finally:
         user.kill("node02", slurmd, "CONT")
     job.expect("ending: True")

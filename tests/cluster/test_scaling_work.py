@@ -14,7 +14,7 @@ def test_a_shuffle_completes_if_a_worker_is_paused_as_its_job_drains(user):
         import dask.dataframe as dd, distributed, pandas
         def part(number):
             if number == 5:
-                distributed.secede()
+                distributed.secede()  # The other parts may need this worker's only thread.
                 held_until("go")
             return pandas.DataFrame({"key": range(1000), "value": 1})
         def pause(dask_worker, value):
@@ -171,7 +171,9 @@ def test_a_gpu_group_grows_for_its_tasks_and_keeps_what_only_it_can_load(user, s
             cluster.scale(0, group="gpu")
             until(lambda: "no other GPU worker is there" in (status(cluster)["groups"][1]["note"] or ""))
             assert client.submit(lambda *both: len(both), nested, scattered, resources={"gpu": 1}).result(30) == 2
+            keys = {nested.key, scattered.key}
             del nested, scattered
+            until(lambda: not keys & client.who_has().keys())
             cluster.scale(0, group="gpu")
             until(lambda: slurm_state(job) == "COMPLETED")
             assert client.gather(plain) == list(range(9))
