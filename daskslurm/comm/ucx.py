@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import dask
@@ -36,20 +37,21 @@ class Comm(stock.UCXX):  # type: ignore[misc]
 
     async def _transfer(self, direction: str, buffer: bytearray) -> None:
         try:
-            await ucx_requests.finish(getattr(self.ep, direction)(buffer), self.abort)
+            await ucx_requests.finish(getattr(self.ep, direction)(buffer), self.abort, self.closed)
         except Exception as error:  # UCX has a class for each way to fail, an oversized message among them.
             raise CommClosedError(f"the handshake broke off: {error!r}") from None
 
     async def write(self, msg: Any, serializers: Collection[str] | None = None, on_error: str = "message") -> Any:
         if not self._has_cuda:  # UCX could not read device memory here, so GPU objects go through the host's.
             serializers = [name for name in serializers or _SERIALIZERS if name != "cuda"]
-        return await ucx_requests.finish(super().write(msg, serializers, on_error), self.abort)
+        return await ucx_requests.finish(super().write(msg, serializers, on_error), self.abort, self.closed)
 
     async def read(self, deserializers: Collection[str] | None = None) -> Any:
-        return await ucx_requests.finish(super().read(deserializers), self.abort)
+        return await ucx_requests.finish(super().read(deserializers), self.abort, self.closed)
 
     async def close(self) -> None:
-        await ucx_requests.finish(super().close(), self.abort)
+        with suppress(CommClosedError):
+            await ucx_requests.finish(super().close(), self.abort, self.closed)
 
 
 class PendingComm(core.Comm):

@@ -1,7 +1,7 @@
 """UCXX must not give up on a request while UCX still owns its buffer.
 
 UCXX frees a request's buffer as soon as the wait for it is cancelled or times out. UCX then reads or writes freed
-memory once the peer answers. So no such wait is ever cancelled here: we close the endpoint, which ends its requests.
+memory once the peer answers. So no such wait is ever cancelled here: we close the endpoint instead.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from daskslurm.compat import Feature
 T = TypeVar("T")
 logger = logging.getLogger("distributed.daskslurm")
 _CLOSE_TIMEOUT_NS = 10 * 10**9
+_CHECK_EVERY = 5.0
 _RMM_ALIGNMENT = 256
 
 _running: set[asyncio.Task[Any]] = set()
@@ -47,13 +48,25 @@ def _forget(task: asyncio.Task[Any]) -> None:
         task.exception()  # Otherwise asyncio would log that it was never retrieved.
 
 
-async def finish(work: Coroutine[Any, Any, T], close_endpoint: Callable[[], None]) -> T:
-    """Await `work`. If the caller is cancelled, `work` is not: it ends when UCX notices the closed endpoint."""
+async def finish(work: Coroutine[Any, Any, T], close_endpoint: Callable[[], None], is_closed: Callable[[], bool]) -> T:
+    """Await `work`, and never cancel it. If the caller is cancelled, the endpoint is closed instead.
+
+    UCXX may never end a request that was made just as its endpoint closed. So a closed endpoint gets a short time to
+    deliver what has arrived already, and then the caller gets an error.
+    """
+    task = start(work)
     try:
-        return await asyncio.shield(start(work))
+        await asyncio.wait([task], timeout=_CHECK_EVERY)
+        while not task.done():
+            was_closed = is_closed()
+            await asyncio.wait([task], timeout=_CHECK_EVERY)
+            if was_closed and not task.done():
+                close_endpoint()
+                raise CommClosedError("the UCX endpoint has closed")
     except asyncio.CancelledError:
         close_endpoint()
         raise
+    return task.result()
 
 
 def has_cuda() -> bool:
@@ -121,7 +134,8 @@ async def _exchange_tags(original: Any, endpoint: Any, msg_tag: int, listener: b
 
     async def exchange() -> None:
         async with asyncio.timeout(authentication.HANDSHAKE_TIMEOUT):
-            tags.update(await finish(original(endpoint, msg_tag, listener, connect_timeout=None), close))
+            work = original(endpoint, msg_tag, listener, connect_timeout=None)
+            tags.update(await finish(work, close, lambda: not endpoint.alive))
 
     if not listener:
         await exchange()

@@ -78,6 +78,13 @@ def test_a_restarted_worker_gets_its_pool_from_the_neighbour_that_holds_it(user,
 
 
 @pytest.mark.long
+def test_a_request_to_a_worker_that_is_closing_does_not_hang(user, stand_in):
+    flags = "--mode nvlink -- python lose_gpu_worker.py keep-asking"
+    log = user.up(FIRST_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()
+    assert found(log)["replaced"] == ["node01-0", "node01-1"]
+
+
+@pytest.mark.long
 def test_where_the_pool_fits_no_other_worker_is_restarted(user, stand_in):
     flags = "--mode nvlink --rmm-pool-size 2GiB -- python lose_gpu_worker.py"
     log = user.up(FIRST_NODE, flags, stand_in | {"STANDIN_COUNT_USE": "1"}).wait()

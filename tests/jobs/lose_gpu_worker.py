@@ -38,7 +38,7 @@ os.kill(before[first], signal.SIGKILL)
 give_up = time.monotonic() + 90
 while len(after := pids()) < 2 or after[first] == before[first]:
     assert time.monotonic() < give_up, after
-    time.sleep(0.2)
+    time.sleep(0 if sys.argv[1:] == ["keep-asking"] else 0.2)
 # Only the task of the worker that was killed is under suspicion.
 assert client.run_on_scheduler(lambda dask_scheduler: sum(one.suspicious for one in dask_scheduler.tasks.values())) == 1
 open("release", "w").close()
