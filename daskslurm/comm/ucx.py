@@ -50,7 +50,7 @@ class Comm(stock.UCXX):  # type: ignore[misc]
         return await ucx_requests.finish(super().read(deserializers), self.abort, self.closed)
 
     async def close(self) -> None:
-        with suppress(CommClosedError):
+        with suppress(CommClosedError):  # The endpoint has been aborted by then.
             await ucx_requests.finish(super().close(), self.abort, self.closed)
 
 

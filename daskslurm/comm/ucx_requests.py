@@ -26,7 +26,7 @@ from daskslurm.compat import Feature
 T = TypeVar("T")
 logger = logging.getLogger("distributed.daskslurm")
 _CLOSE_TIMEOUT_NS = 10 * 10**9
-_CHECK_EVERY = 5.0
+_CHECK_EVERY = 5.0  # A wait ends at the second check after its endpoint has closed.
 _RMM_ALIGNMENT = 256
 
 _running: set[asyncio.Task[Any]] = set()
@@ -51,8 +51,9 @@ def _forget(task: asyncio.Task[Any]) -> None:
 async def finish(work: Coroutine[Any, Any, T], close_endpoint: Callable[[], None], is_closed: Callable[[], bool]) -> T:
     """Await `work`, and never cancel it. If the caller is cancelled, the endpoint is closed instead.
 
-    UCXX may never end a request that was made just as its endpoint closed. So a closed endpoint gets a short time to
-    deliver what has arrived already, and then the caller gets an error.
+    UCXX may never end a request that was made just as its endpoint closed. So `work` gets a short time after
+    the endpoint has closed, which includes deserializing what has arrived, and then the caller gets an error. A
+    request that never ends keeps its buffers for as long as the process lives.
     """
     task = start(work)
     try:
@@ -63,10 +64,10 @@ async def finish(work: Coroutine[Any, Any, T], close_endpoint: Callable[[], None
             if was_closed and not task.done():
                 close_endpoint()
                 raise CommClosedError("the UCX endpoint has closed")
+        return task.result()
     except asyncio.CancelledError:
         close_endpoint()
         raise
-    return task.result()
 
 
 def has_cuda() -> bool:

@@ -73,7 +73,8 @@ def test_a_warning_signal_turns_ending_true(user, target):
 
 @pytest.mark.parametrize("limit", ["10", pytest.param("UNLIMITED", marks=pytest.mark.long)])
 def test_preemption_with_a_grace_time_warns_and_keeps_the_cluster(lab, user, limit):
-    user.write("bin/scontrol", '#!/bin/sh\n[ -e busy ] && sleep 3\n/usr/bin/scontrol "$@" | tee -a said\n', 0o755)
+    slow = '#!/bin/bash\nset -o pipefail\n[ -e busy ] && sleep 3\n/usr/bin/scontrol "$@" | tee -a said\n'
+    user.write("bin/scontrol", slow, 0o755)
     script = f"PATH=$PWD/bin:$PATH exec daskslurm up {shlex.join(COMMAND)}"
     job = user.batch(f"-N2 --exclusive -p spare -t {limit}", script).expect("holding")
     user.write("busy", "")  # The controller is slow to say why it has sent SIGTERM.
